@@ -1,0 +1,1 @@
+"""Our operations beside their fastest peers. Run with `make bench`."""

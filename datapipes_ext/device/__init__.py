@@ -1,0 +1,1 @@
+"""Moving batches: to a device, ahead of the consumer, and between processes."""

@@ -1,0 +1,43 @@
+"""The few CUDA calls that a transfer makes, in one class that tests can simulate."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..devices import refuse_forked_cuda
+from .target import Target
+
+
+class Cuda:
+    def __init__(self, device: torch.device) -> None:
+        refuse_forked_cuda(device)
+        # Plain "cuda" is the caller's current device, which another thread would not share.
+        index = torch.cuda.current_device() if device.index is None else device.index
+        self.device = torch.device("cuda", index)
+
+    def adopt_thread(self, stream: Any) -> None:
+        torch.cuda.set_device(self.device)
+        torch.cuda.set_stream(stream)
+
+    def current_stream(self) -> Any:
+        return torch.cuda.current_stream(self.device)
+
+    def new_stream(self) -> Any:
+        return torch.cuda.Stream(self.device)
+
+    def on(self, stream: Any) -> AbstractContextManager[Any]:
+        return torch.cuda.stream(stream)
+
+    def pinned_buffer(self, nbytes: int) -> Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def is_pinned(self, tensor: Tensor) -> bool:
+        return tensor.is_pinned()
+
+    def upload(self, tensor: Tensor, target: Target) -> Tensor:
+        return target.move_tensor(tensor)
+
+    def keep_for(self, stream: Any, allocation: Tensor) -> None:
+        allocation.record_stream(stream)

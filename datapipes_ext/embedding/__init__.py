@@ -1,0 +1,1 @@
+"""`MultiEmbeddingTensor`, and building it from batches."""

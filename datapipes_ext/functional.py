@@ -1,0 +1,206 @@
+"""The core functions. Stages and datapipes take the same options and do the same work."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .device.target import Target
+from .device.transfer import move_batch
+from .devices import DeviceLike
+from .embedding.build import Builder, Layout, Widths
+from .ragged.batches import collate
+from .ragged.dtypes import Number
+from .ragged.options import MAX_BYTES, Keep, PerAxis, PerField, Settings, Side
+from .unzipping import Splitter
+
+T = TypeVar("T")
+
+
+def pad_nested(
+    data: Any,
+    padding: PerField[Number] = 0,
+    *,
+    dtype: PerField[torch.dtype] | None = None,
+    device: PerField[DeviceLike] | None = None,
+    example: PerField[Tensor] | None = None,
+    mask: PerField[bool | str] = False,
+    side: PerField[PerAxis[Side]] = "right",
+    max_length: PerField[PerAxis[int]] | None = None,
+    keep: PerField[PerAxis[Keep]] = "head",
+    length: PerField[PerAxis[int]] | None = None,
+    multiple_of: PerField[PerAxis[int]] | None = None,
+    ndim: PerField[int] | None = None,
+    ragged_axes: PerField[int] | None = None,
+    fill_null: PerField[Number] | None = None,
+    max_bytes: PerField[int] = MAX_BYTES,
+) -> Any:
+    """Pad a batch of any depth into a tensor, or a batch of records into a record of tensors.
+
+    >>> pad_nested([[1, 2, 3], [], [4]])
+    tensor([[1, 2, 3],
+            [0, 0, 0],
+            [4, 0, 0]])
+    >>> rows = [{"ids": [7, 8], "labels": [1, 0]}, {"ids": [9], "labels": [1]}]
+    >>> pad_nested(rows, padding={"labels": -100})["labels"]
+    tensor([[   1,    0],
+            [   1, -100]])
+
+    Every option may be a dict by field. `side`, `max_length`, `keep`, `length` and `multiple_of`
+    take a tuple with an entry, or None, for each axis after the batch axis; a single value
+    applies to the first of these. No value changes silently: one that its dtype cannot hold
+    raises, with its path. The input is never changed.
+
+    Args:
+        data: a list of samples or a record of columns. A column is nested lists, tensors or
+            arrays, an Arrow array, a pandas Series, a nested tensor or a `Ragged`.
+        padding: the value of the cells that are added.
+        dtype: the dtype of the result. By default it is promoted over all leaves.
+        device: the device of the result. By default it is that of the input.
+        example: a tensor that supplies the dtype and device that are not given.
+        mask: True returns a `Padded`. A string stores the bool mask under that key.
+        side: where the padding goes, "right" or "left".
+        max_length: cut longer rows to this length.
+        keep: which end of a cut row is kept, "head" or "tail".
+        length: pad to exactly this size. A longer row raises, unless `max_length` cuts it.
+        multiple_of: round the padded size up.
+        ndim: the rank of the result, so that a batch of empty rows keeps it.
+        ragged_axes: treat at least this many axes as ragged, even where all arrays agree.
+        fill_null: the value of a missing number. Without it, one raises.
+        max_bytes: refuse, before allocating it, a column larger than this.
+    """
+    options = {
+        "padding": padding,
+        "dtype": dtype,
+        "device": device,
+        "example": example,
+        "mask": mask,
+        "side": side,
+        "max_length": max_length,
+        "keep": keep,
+        "length": length,
+        "multiple_of": multiple_of,
+        "ndim": ndim,
+        "ragged_axes": ragged_axes,
+        "fill_null": fill_null,
+        "max_bytes": max_bytes,
+    }
+    return collate(data, Settings.check(options, pads=True))
+
+
+def pack_nested(
+    data: Any,
+    *,
+    dtype: PerField[torch.dtype] | None = None,
+    device: PerField[DeviceLike] | None = None,
+    example: PerField[Tensor] | None = None,
+    max_length: PerField[PerAxis[int]] | None = None,
+    keep: PerField[PerAxis[Keep]] = "head",
+    ndim: PerField[int] | None = None,
+    ragged_axes: PerField[int] | None = None,
+    fill_null: PerField[Number] | None = None,
+    max_bytes: PerField[int] = MAX_BYTES,
+) -> Any:
+    """Pack a batch without padding: a `Ragged` for each ragged column, a tensor for the others.
+
+    >>> packed = pack_nested([{"ids": [7, 8], "label": 1}, {"ids": [9], "label": 0}])
+    >>> packed["ids"].values, packed["ids"].offsets, packed["label"]
+    (tensor([7, 8, 9]), (tensor([0, 2, 3]),), tensor([1, 0]))
+
+    It reads all that `pad_nested` reads, and its options mean the same. The result may share
+    memory with a tensor or `Ragged` in `data`, but never with NumPy or Arrow.
+    """
+    options = {
+        "dtype": dtype,
+        "device": device,
+        "example": example,
+        "max_length": max_length,
+        "keep": keep,
+        "ndim": ndim,
+        "ragged_axes": ragged_axes,
+        "fill_null": fill_null,
+        "max_bytes": max_bytes,
+    }
+    return collate(data, Settings.check(options, pads=False))
+
+
+def to_multi_embedding(
+    data: Any,
+    columns: Sequence[Any] | None = None,
+    *,
+    into: str | None = None,
+    widths: Widths | None = None,
+    dtype: torch.dtype | None = None,
+    fill_null: float | None = None,
+    layout: Layout | None = None,
+) -> Any:
+    """Join columns of vectors, each of its own width, into a `MultiEmbeddingTensor`.
+
+    >>> rows = [{"id": "a", "text": [0.5, 1.5], "age": 3}, {"id": "b", "text": [2, 3], "age": 4}]
+    >>> batch = to_multi_embedding(rows, ["text", "age"], into="features")
+    >>> batch["id"], batch["features"].values.tolist()
+    (['a', 'b'], [[0.5, 1.5, 3.0], [2.0, 3.0, 4.0]])
+
+    Args:
+        data: a list of rows (records or lists of vectors; a number is a vector of width 1), a
+            record of columns, or a list of one ``[rows, width]`` tensor for each column.
+        columns: the names or positions to take, in order. By default all are taken, and the
+            keys of a mapping are sorted.
+        into: return the batch as columns, with the chosen ones replaced by the result under
+            this key.
+        widths: the width that each column must have, as a list or a dict by column.
+        dtype: the dtype of the result. By default it is promoted, and must keep every integer.
+        fill_null: the value of missing numbers and vectors. Without it, they raise.
+        layout: whether a list of 2-D tensors holds "rows" or, by default, "columns".
+    """
+    return Builder(columns, into, widths, dtype, fill_null, layout)(data)
+
+
+def to_device(
+    data: T,
+    device: DeviceLike,
+    dtype: torch.dtype | None = None,
+    *,
+    non_blocking: bool = False,
+    **to_kwargs: Any,
+) -> T:
+    """Return the same structure, of the same types, with each tensor on `device`.
+
+    >>> to_device({"ids": torch.tensor([50257]), "x": [torch.ones(1)]}, "cpu", torch.bfloat16)
+    {'ids': tensor([50257]), 'x': [tensor([1.], dtype=torch.bfloat16)]}
+
+    It walks lists, tuples, mappings, dataclasses and their like, and calls the ``to`` of other
+    objects that have one. The input is never changed, but for a module, which moves in place.
+    On the way to CUDA small tensors share one copy, and then one allocation.
+
+    Args:
+        device: where to go. "auto" is the accelerator if there is one, else the CPU.
+        dtype: cast floating-point tensors, and no others, to this.
+        non_blocking: do not wait for a copy to CUDA. Copies to other devices always finish.
+        to_kwargs: passed to each ``to`` that accepts them, such as ``memory_format``.
+    """
+    target = Target(device, dtype, {"non_blocking": non_blocking, **to_kwargs})
+    return move_batch(data, target)  # type: ignore[no-any-return]
+
+
+def unzip(
+    rows: Iterable[Any],
+    sequence_length: int | None = None,
+    columns_to_skip: Sequence[Any] | None = None,
+    *,
+    keys: Sequence[Any] | None = None,
+) -> list[list[Any]]:
+    """Split rows into a list for each column.
+
+    >>> unzip([(1, "a", 0.5), (2, "b", 1.5)], 3, columns_to_skip=[1])
+    [[1, 2], [0.5, 1.5]]
+
+    Args:
+        sequence_length: how many values each row must have.
+        columns_to_skip: the positions, or keys, to leave out.
+        keys: the keys to take from mapping rows, in place of `sequence_length`.
+    """
+    splitter = Splitter(sequence_length, columns_to_skip, keys)
+    split = [splitter.split(row, index) for index, row in enumerate(rows)]
+    return [[values[column] for values in split] for column in range(len(splitter.keys))]

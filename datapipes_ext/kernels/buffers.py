@@ -1,0 +1,173 @@
+# cython: language_level=3, annotation_typing=False, boundscheck=False, wraparound=False
+"""Loops over flat buffers. Their C types are in ``buffers.pxd``.
+
+A run is a stretch of consecutive items, and run i has ``offsets[i + 1] - offsets[i]`` of them.
+Users can edit offsets at any time, so each loop checks each run as it comes to it and reports
+a bad one. That is what makes it safe to leave out the checks on single items.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+# Cython acts on this import wherever it stands; plain Python has no lock to release.
+if TYPE_CHECKING:
+    from cython import nogil
+else:
+    from contextlib import nullcontext as nogil
+
+
+def longest_run(offsets: NDArray[Any], total: int) -> int:
+    """Return the longest run, or -1 unless `offsets` rise from 0 to `total`."""
+    count = len(offsets) - 1
+    if count < 0 or offsets[0] != 0 or offsets[count] != total:
+        return -1
+    longest = 0
+    with nogil(True):
+        for index in range(count):
+            if offsets[index + 1] < offsets[index]:
+                return -1
+            longest = max(longest, offsets[index + 1] - offsets[index])
+    return longest
+
+
+def select_runs(
+    offsets: NDArray[Any],
+    chosen: NDArray[Any],
+    limit: int,
+    tail: bool,
+    starts: NDArray[Any],
+    kept: NDArray[Any],
+) -> int:
+    """Write the starts and offsets of the chosen runs, each cut to `limit` items.
+
+    Returns the longest of them, or -1 at a bad run.
+    """
+    count = len(chosen)
+    runs = len(offsets) - 1
+    if len(starts) != count or len(kept) != count + 1:
+        return -1
+    total = longest = 0
+    kept[0] = 0
+    with nogil(True):
+        for index in range(count):
+            run = chosen[index]
+            if run < 0 or run >= runs:
+                return -1
+            start = offsets[run]
+            stop = offsets[run + 1]
+            if start < 0 or stop < start:
+                return -1
+            length = min(stop - start, limit)
+            starts[index] = stop - length if tail else start
+            total += length
+            if total < 0:
+                return -1
+            kept[index + 1] = total
+            longest = max(longest, length)
+    return longest
+
+
+def expand_runs(starts: NDArray[Any], offsets: NDArray[Any], out: NDArray[Any]) -> bool:
+    """Write the position of each item, given where its run starts; false at a bad run."""
+    count = len(starts)
+    size = len(out)
+    if len(offsets) != count + 1:
+        return False
+    cell = 0
+    with nogil(True):
+        for index in range(count):
+            start = starts[index]
+            length = offsets[index + 1] - offsets[index]
+            if length < 0 or length > size - cell:
+                return False
+            for item in range(length):
+                out[cell + item] = start + item
+            cell += length
+    return cell == size
+
+
+def copy_runs(
+    source: NDArray[Any],
+    starts: NDArray[Any],
+    offsets: NDArray[Any],
+    out: NDArray[Any],
+    targets: NDArray[Any],
+    width: int,
+    padding: Any,
+    first: int,
+    last: int,
+) -> bool:
+    """Copy run i from item ``starts[i]`` to item ``targets[i]``, and pad the gaps.
+
+    An item is `width` words. Only runs `first` to `last` are copied, with the gap after each,
+    so threads can share one output. Returns false at a bad run.
+    """
+    fill = padding
+    count = len(starts)
+    if len(offsets) != count + 1 or len(targets) < count or width < 1:
+        return False
+    if not 0 <= first <= last <= count:
+        return False
+    available = len(source) // width
+    done = targets[first] if 0 < first < count else 0
+    end = targets[last] if last < count else len(out) // width
+    if not 0 <= done <= end <= len(out) // width:
+        return False
+    filled = done * width
+    with nogil(True):
+        for index in range(first, last):
+            start = starts[index]
+            target = targets[index]
+            length = offsets[index + 1] - offsets[index]
+            if length < 0 or start < 0 or length > available - start:
+                return False
+            if target < done or length > end - target:
+                return False
+            done = target + length
+            start *= width
+            target *= width
+            if target > filled:
+                # Filling ahead spares short runs a loop each.
+                ahead = min(target + 32, end * width)
+                for cell in range(filled, ahead):
+                    out[cell] = fill
+                filled = ahead
+            for cell in range(length * width):
+                out[target + cell] = source[start + cell]
+            filled = max(filled, done * width)
+        for cell in range(filled, end * width):
+            out[cell] = fill
+    return True
+
+
+def copy_cells(
+    source: NDArray[Any],
+    rows: NDArray[Any],
+    starts: NDArray[Any],
+    offsets: NDArray[Any],
+    out: NDArray[Any],
+) -> bool:
+    """Copy the same runs from each chosen row of a 2-D buffer; false at a bad row or run."""
+    count = len(starts)
+    if len(offsets) != count + 1 or len(rows) != out.shape[0]:
+        return False
+    with nogil(True):
+        for index in range(len(rows)):
+            row = rows[index]
+            if row < 0 or row >= source.shape[0]:
+                return False
+            target = 0
+            for run in range(count):
+                start = starts[run]
+                length = offsets[run + 1] - offsets[run]
+                if start < 0 or length < 0 or length > source.shape[1] - start:
+                    return False
+                if length > out.shape[1] - target:
+                    return False
+                for cell in range(length):
+                    out[index, target + cell] = source[row, start + cell]
+                target += length
+            if target != out.shape[1]:
+                return False
+    return True

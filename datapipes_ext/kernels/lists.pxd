@@ -1,0 +1,29 @@
+import cython
+from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t
+
+ctypedef fused number:
+    int64_t
+    float
+    double
+    int32_t
+    int16_t
+    int8_t
+    uint8_t
+
+@cython.locals(row=list, index=Py_ssize_t, length=Py_ssize_t, total=Py_ssize_t, longest=Py_ssize_t)
+cpdef Py_ssize_t measure(list nodes, int64_t[::1] offsets) except -2
+
+@cython.locals(items=list, row=list)
+cpdef list flatten(list rows)
+
+@cython.locals(index=Py_ssize_t, axis=Py_ssize_t, rank=Py_ssize_t)
+cpdef bint read_shapes(list arrays, int64_t[:, ::1] shapes) except -1
+
+@cython.locals(
+    row=list, fill=number, integer=int64_t, real=double, size=Py_ssize_t, filled=Py_ssize_t,
+    index=Py_ssize_t, cell=Py_ssize_t, ahead=Py_ssize_t, gap=Py_ssize_t,
+)
+cpdef object write_numbers(
+    list rows, const int64_t[::1] offsets, const int64_t[::1] targets, number[::1] out,
+    object padding, object null, int64_t lowest, int64_t highest, double largest,
+)

@@ -1,0 +1,1 @@
+"""Ragged data: reading it, packing it and padding it."""

@@ -1,0 +1,145 @@
+"""Padding and packing whole batches: finding their columns, and applying options to each."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..container import Container
+from ..kernels import warn_if_uncompiled
+from ..places import Place, describe, quote
+from ..tree import records
+from .dtypes import Array
+from .finish import finish
+from .forms import as_batch, is_column, split_record
+from .nesting import Nesting
+from .options import Options, Settings
+from .padded import Padded
+from .readers import read_column
+from .readers.nodes import Nodes, NotANumber
+
+_ROOT = Place()
+_SIZING = ("max_length", "length", "multiple_of")
+
+
+def collate(batch: Any, settings: Settings) -> Any:
+    """Pad or pack `batch`, as `settings` say."""
+    warn_if_uncompiled()
+    data = batch if type(batch) is list else as_batch(batch)
+    split = split_record(data, _ROOT, tuples=True)
+    if split is not None:
+        return _collate_record(*split, settings, _ROOT, _SameLengths())
+    if not is_column(data):
+        raise TypeError(
+            f"Expected a batch: a list of samples, or a record of columns. Got {describe(batch)}."
+        )
+    options = settings.for_column(_ROOT)
+    if isinstance(options.mask, str):
+        raise ValueError(
+            f"mask={options.mask!r} needs mapping rows to store it in. Pass mask=True."
+        )
+    return finish(read_column(data, options, _ROOT, Nodes()), batch)
+
+
+def _collate_record(
+    like: Any,
+    columns: Mapping[Any, Any],
+    from_rows: bool,
+    settings: Settings,
+    place: Place,
+    guard: "_SameLengths",
+) -> Any:
+    settings.check_fields(columns.keys(), place)
+    results = {}
+    for key, given in columns.items():
+        field = settings.for_field(key)
+        inner = place.field(key, from_rows=from_rows)
+        data = given if type(given) is list else as_batch(given)
+        split = split_record(data, inner, tuples=from_rows)
+        if split is not None:
+            results[key] = _collate_record(*split, field, inner, guard)
+            continue
+        options = field.for_column(inner)
+        result = results[key] = _collate_field(
+            given, data, options, field.names_column, inner, guard
+        )
+        if isinstance(options.mask, str) and result is not given and isinstance(result, Padded):
+            _check_mask_key(like, options.mask, [*columns, *results], inner)
+            results[key], results[options.mask] = result
+    record = records.with_fields(like, results)
+    if type(record) is tuple and not settings.pads and not records.holds_columns(record):
+        return records.ColumnTuple(record)
+    return record
+
+
+def _check_mask_key(like: Any, key: str, taken: list[Any], place: Place) -> None:
+    if not isinstance(like, Mapping):
+        raise ValueError(
+            f"mask={key!r} needs a mapping to store it in, but {place} is in a "
+            f"{type(like).__name__}. Pass mask=True."
+        )
+    if key in taken:
+        raise ValueError(
+            f"The mask of {place} would overwrite the key {quote(key)}. Choose another key, "
+            "with mask={field: key}."
+        )
+
+
+def _collate_field(
+    given: Any, data: Any, options: Options, named: bool, place: Place, guard: "_SameLengths"
+) -> Any:
+    if not is_column(data) or (isinstance(given, Tensor) and data is given and not named):
+        if named:
+            raise TypeError(f"An option names {place}, which is not a column: {describe(given)}.")
+        moves = options.device is not None and isinstance(given, Tensor | Container)
+        return given.to(options.device) if moves else given
+    if type(data) is list and data and not named and _is_blank_or_text(data, options):
+        return list(data)
+    nodes = Nodes()
+    try:
+        column = read_column(data, options, place, nodes)
+        guard.check(column.nesting)
+        return finish(column, given)
+    except NotANumber:
+        if named or not nodes.holds_objects(data):
+            raise
+        return nodes.restored(data)
+
+
+def _is_blank_or_text(samples: list[Any], options: Options) -> bool:
+    if samples[0] is not None and type(samples[0]) is not str:
+        return False
+    types = set(map(type, samples)) - {type(None)}
+    return types == {str} or (not types and options.fill_null is None)
+
+
+class _SameLengths:
+    """Checks that the fields of a record have one row count, and can share a plain length."""
+
+    def __init__(self) -> None:
+        self._first: Nesting | None = None
+        self._lengths: dict[Any, tuple[Place, Array]] = {}
+
+    def check(self, nesting: Nesting) -> None:
+        first = self._first = self._first or nesting
+        if nesting.rows != first.rows:
+            raise ValueError(
+                f"In a batch of columns, {nesting.place} has {nesting.rows} rows, but "
+                f"{first.place} has {first.rows}. If this is one sample, put it in a list."
+            )
+        options = nesting.options
+        for name in options.shared.intersection(_SIZING):
+            value = getattr(options, name)
+            for axis, entry in enumerate(value[: len(nesting.offsets)]):
+                if entry is None:
+                    continue
+                lengths = nesting.full_lengths(axis)
+                other, expected = self._lengths.setdefault(
+                    (name, value, axis), (nesting.place, lengths)
+                )
+                if not np.array_equal(lengths, expected):
+                    raise ValueError(
+                        f"{name} is given for all fields, but {nesting.place} and {other} have "
+                        f"different lengths. Use the dict form, {name}={{field: {entry}}}."
+                    )

@@ -1,0 +1,63 @@
+"""A column that has been read: its structure is known, and its values wait to be written."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from .dtypes import Array
+from .nesting import Nesting
+from .runs import gather_runs
+from .values import Group, choose_dtype, unify
+
+
+class Column:
+    __slots__ = ("nesting",)
+    nesting: Nesting
+
+    def pack(self) -> "Packed":
+        """The column as one tensor of its final dtype, with no nulls."""
+        raise NotImplementedError
+
+    def pad_directly(self) -> Tensor | None:
+        """The padded tensor, if this column can write it sooner than by packing first."""
+        return None
+
+
+class Packed(Column):
+    """Values in one tensor. Truncation leaves them in place and only records `starts`."""
+
+    __slots__ = ("nulls", "starts", "stored_offsets", "values")
+
+    def __init__(
+        self,
+        nesting: Nesting,
+        values: Tensor,
+        starts: Array | None = None,
+        nulls: Tensor | None = None,
+        stored_offsets: Sequence[Array | Tensor] | None = None,
+    ) -> None:
+        self.nesting = nesting
+        self.values = values
+        self.starts = starts
+        self.nulls = nulls
+        # These describe `values` before any cut, and may be on its device already.
+        self.stored_offsets = nesting.offsets if stored_offsets is None else stored_offsets
+
+    def compact(self) -> "Packed":
+        """The column without the values that were cut."""
+        if self.starts is None:
+            return self
+        offsets = self.nesting.offsets[-1]
+        nulls = None if self.nulls is None else gather_runs(self.nulls, self.starts, offsets)
+        return Packed(self.nesting, gather_runs(self.values, self.starts, offsets), nulls=nulls)
+
+    def pack(self) -> "Packed":
+        nesting = self.nesting
+        dtype, _ = choose_dtype(nesting, (self.values.dtype,), python=False)
+        nesting.check_size(dtype.itemsize, self.values.shape[1:])
+        if dtype is self.values.dtype and self.nulls is None:
+            return self
+        # Checks must not see what was cut; on an accelerator only nulls are checked.
+        column = self.compact() if self.values.is_cpu or self.nulls is not None else self
+        values = unify(nesting, [Group(column.values)], column.nulls)
+        return Packed(nesting, values, column.starts, None, column.stored_offsets)

@@ -1,0 +1,45 @@
+"""Packed values as Python lists and as Arrow arrays."""
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor
+
+from .dtypes import TO_NUMPY, Array, to_numpy
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+def to_lists(values: Tensor, axes: Sequence[Array], nulls: Tensor | None) -> list[Any]:
+    array = to_numpy(values)
+    if nulls is not None:
+        array = np.ma.masked_array(array, to_numpy(nulls))
+    if not axes:
+        return array.tolist()  # type: ignore[no-any-return]
+    *outer, inner = axes
+    if nulls is None and len(array) > 32 * len(inner):
+        # Long rows go straight into their own lists; short ones are cheaper to slice from one.
+        items = [array[start:stop].tolist() for start, stop in itertools.pairwise(inner.tolist())]
+    else:
+        items, outer = array.tolist(), list(axes)
+    for offsets in reversed(outer):
+        items = [items[start:stop] for start, stop in itertools.pairwise(offsets.tolist())]
+    return items
+
+
+def to_arrow(values: Tensor, axes: Sequence[Array], nulls: Tensor | None) -> "pa.Array":
+    import pyarrow as pa
+
+    if values.dtype not in TO_NUMPY or values.is_complex():
+        raise TypeError(f"Arrow has no type for {values.dtype}. Cast with .to(dtype) first.")
+    mask = None if nulls is None else to_numpy(nulls).ravel()
+    array = pa.array(to_numpy(values).ravel(), mask=mask)
+    for axis in reversed(range(1, values.ndim)):
+        kind = pa.list_(array.type, values.shape[axis])
+        array = pa.Array.from_buffers(kind, values.shape[:axis].numel(), [None], children=[array])
+    for offsets in reversed(axes):
+        array = pa.LargeListArray.from_arrays(offsets, array)
+    return array

@@ -1,0 +1,73 @@
+"""Padding a column: its `Nesting` is the plan, and this picks the executor."""
+
+import functools
+import importlib.util
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..devices import move
+from .columns import Column, Packed
+from .nesting import Nesting
+from .options import on_axis
+from .runs import as_words, place_runs, tracks_gradient, word_of
+from .values import check_fill
+
+
+def pad_column(column: Column) -> tuple[Tensor, Tensor | None]:
+    """The padded tensor, and its mask if the options ask for one."""
+    nesting = column.nesting
+    options = nesting.options
+    data = column.pad_directly() if nesting.offsets else None
+    if data is None:
+        packed = column.pack()
+        data = packed.values
+        if nesting.offsets:
+            check_fill(nesting, "padding", options.padding, data.dtype)
+            if suits_triton(data):
+                return pad_with_triton(packed)
+            offsets = nesting.offsets[-1]
+            starts = offsets[:-1] if packed.starts is None else packed.starts
+            data = place_runs(
+                data, starts, offsets, nesting.targets(), nesting.shape, options.padding
+            )
+    return data, _mask(nesting, data.device) if options.mask else None
+
+
+def _mask(nesting: Nesting, device: torch.device) -> Tensor:
+    # Every row copies its cells from the same run of true values.
+    ones = torch.from_numpy(np.ones(nesting.shape[-1], np.bool_))
+    if nesting.offsets:
+        offsets = nesting.offsets[-1]
+        starts = np.zeros(len(offsets) - 1, np.int64)
+        ones = place_runs(ones, starts, offsets, nesting.targets(), nesting.shape)
+    return move(ones, device)
+
+
+def suits_triton(values: Tensor) -> bool:
+    return values.is_cuda and not tracks_gradient(values) and _has_triton()
+
+
+@functools.cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def pad_with_triton(column: Packed) -> tuple[Tensor, Tensor | None]:
+    from ..kernels import triton_pad
+
+    nesting, values = column.nesting, column.values
+    options = nesting.options
+    axes = []
+    for axis, stored in enumerate(column.stored_offsets):
+        limit, tail = options.cut(axis)
+        size = nesting.shape[axis + 1]
+        offsets = torch.from_numpy(stored) if isinstance(stored, np.ndarray) else stored
+        left = on_axis(options.side, axis) == "left"
+        axes.append(triton_pad.Axis(move(offsets, values.device), size, limit or size, tail, left))
+    words = as_words(values.detach().contiguous())
+    out = words.new_empty(nesting.shape + words.shape[1:])
+    mask = words.new_empty(nesting.shape, dtype=torch.bool) if options.mask else None
+    triton_pad.pad(words, axes, word_of(options.padding, values.dtype), out, mask)
+    return out.view(values.dtype), mask

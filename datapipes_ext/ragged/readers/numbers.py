@@ -1,0 +1,226 @@
+"""Rows whose items are single numbers."""
+
+import functools
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...kernels import lists
+from ...places import describe
+from .. import dtypes
+from ..columns import Column, Packed
+from ..dtypes import TO_NUMPY, Array, Number
+from ..nesting import Nesting
+from ..runs import lengths_of
+from ..values import Group, choose_dtype, unify
+from .arrays import check_tensors, group_arrays
+from .nodes import AXES, Nodes, is_array, is_number, not_a_number
+
+_KINDS: tuple[type, ...] = (bool, int, float)
+_WIDEST: dict[type, torch.dtype] = {
+    bool: torch.bool,
+    int: torch.int64,
+    float: torch.float64,
+    complex: torch.complex128,
+}
+_WRITTEN_DIRECTLY = frozenset(
+    {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+    | {torch.float32, torch.float64}
+)
+
+
+class Numbers(Column):
+    """The innermost rows of nested lists.
+
+    The compiled loop writes Python numbers in the dtype that the first of them suggests, and
+    starts again if a later one needs more. Whatever it cannot take is sorted by type instead.
+    """
+
+    __slots__ = ("first_type", "levels", "nodes", "rows")
+
+    def __init__(
+        self,
+        nesting: Nesting,
+        rows: list[Any],
+        first_type: type,
+        nodes: Nodes,
+        levels: list[tuple[list[Any], Array]],
+    ) -> None:
+        self.nesting = nesting
+        self.rows = rows
+        self.first_type = first_type
+        self.nodes = nodes
+        self.levels = levels
+
+    def pad_directly(self) -> Tensor | None:
+        nesting = self.nesting
+        written = self._write(nesting.shape, padded=True)
+        return None if written is None else written.values
+
+    def pack(self) -> Packed:
+        nesting = self.nesting
+        written = self._write((nesting.count,), padded=False)
+        if written is not None and written.python_type is None:
+            return Packed(nesting, written.values)
+        groups, nulls = self._sort() if written is None else ([written], None)
+        # Sorting runs users' code, such as __index__, which can do anything.
+        for rows, offsets in self.levels if written is None else ():
+            if list(map(len, rows)) != lengths_of(offsets).tolist():
+                raise RuntimeError(f"A list in {nesting.place} changed while it was being read.")
+        values = unify(nesting, groups, nulls)
+        nesting.check_size(values.itemsize)
+        return Packed(nesting, values)
+
+    def _write(self, shape: tuple[int, ...], *, padded: bool) -> Group | None:
+        """Run the compiled loop. The group has a `python_type` if it still needs its cast."""
+        nesting, kind = self.nesting, self.first_type
+        options = nesting.options
+        offsets = nesting.offsets[-1] if nesting.offsets else self.levels[0][1]
+        while kind in _KINDS:
+            dtype, asked = choose_dtype(nesting, (dtypes.python_dtype(kind),), python=True)
+            direct = dtype in _WRITTEN_DIRECTLY
+            padding = options.padding if padded else 0
+            if not (direct or (asked and not padded)) or not dtypes.holds(dtype, padding):
+                return None
+            nesting.check_size(dtype.itemsize)
+            stored = dtype if direct else _WIDEST[kind]
+            out = np.empty(shape, TO_NUMPY[stored])
+            null = options.fill_null
+            if null is not None:
+                null = _plain(null, stored) if dtypes.holds(dtype, null) else None
+            try:
+                refused = lists.write_numbers(
+                    self.rows,
+                    offsets,
+                    nesting.targets() if padded else offsets,
+                    (out.view(np.uint8) if stored is torch.bool else out).ravel(),
+                    _plain(padding, stored),
+                    null,
+                    *_accepted(kind, stored, asked and direct),
+                )
+            except OverflowError:
+                return None
+            if refused is None:
+                return Group(torch.from_numpy(out), None, None if direct else kind)
+            if refused not in _KINDS[_KINDS.index(kind) + 1 :]:
+                return None
+            kind = refused
+        return None
+
+    def _sort(self) -> tuple[list[Group], Tensor | None]:
+        nesting, rows = self.nesting, self.rows
+        nesting.check_size(1)
+        offsets = nesting.offsets[-1] if nesting.offsets else self.levels[0][1]
+        if nesting.count != sum(map(len, rows)):
+            raise RuntimeError(f"A list in {nesting.place} changed while it was being read.")
+        nulls = np.zeros(nesting.count, np.bool_)
+        positions = np.arange(nesting.count)
+        groups: list[Group] = []
+        if set(map(type, rows)) - {list}:
+            in_array = np.array([type(row) is not list for row in rows])
+            arrays = [row if type(row) is not list else None for row in rows]
+            lengths, depth = lengths_of(offsets), len(nesting.offsets) - 1
+            groups, masked = group_arrays(nesting, arrays, offsets, lengths * in_array, depth, 1)
+            nulls = nulls if masked is None else masked
+            positions = positions[np.repeat(~in_array, lengths)]
+            rows = [row for row in rows if type(row) is list]
+            if len(positions):  # empty arrays have no vote
+                groups = [group for group in groups if len(group.values)]
+        by_type = _by_type(lists.flatten(rows), positions, self.nodes)
+        for cls, (items, where) in by_type.items():
+            if cls is type(None):
+                nulls[where] = True
+            else:
+                groups += self._groups(items, where)
+        if len(groups) == 1 and len(groups[0].values) == nesting.count:
+            groups = [groups[0]._replace(positions=None)]
+        return groups, torch.from_numpy(nulls)
+
+    def _groups(self, items: list[Any], positions: Array) -> list[Group]:
+        """Convert items that have one type and dtype."""
+        nesting, first = self.nesting, items[0]
+        if type(first) in AXES or is_array(first):
+            raise ValueError(
+                f"{nesting.path(int(positions[0]))}: expected a number, as elsewhere at this "
+                f"depth, got {describe(first)}. All numbers must be nested equally deep."
+            )
+        if not is_number(first):
+            raise not_a_number(nesting.path(int(positions[0])), first)
+        if isinstance(first, Tensor):
+            items = check_tensors(items, nesting, lambda i: nesting.path(int(positions[i])))
+            return [Group(torch.stack(items), positions)]
+        if isinstance(first, np.generic | np.ndarray):
+            return [Group(dtypes.from_numpy(np.array(items, first.dtype)), positions)]
+        for kind in (bool, float, complex):
+            if isinstance(first, kind):
+                values = np.array(items, TO_NUMPY[_WIDEST[kind]])
+                return [Group(torch.from_numpy(values), positions, kind)]
+        return self._integers(list(map(operator.index, items)), positions)
+
+    def _integers(self, items: list[int], positions: Array) -> list[Group]:
+        """Convert Python ints, which may be of any size."""
+        try:
+            return [Group(torch.from_numpy(np.array(items, np.int64)), positions, int)]
+        except OverflowError:
+            pass
+        asked = self.nesting.options.dtype
+        rounds = asked and asked.is_floating_point and "dtype" not in self.nesting.options.shared
+        by_width: dict[type, list[int]] = {np.int64: [], np.uint64: [], np.float64: []}
+        for index, item in enumerate(items):
+            if -(2**63) <= item < 2**64:
+                by_width[np.int64 if item < 2**63 else np.uint64].append(index)
+            elif rounds and abs(item) < 2**1023:
+                by_width[np.float64].append(index)
+            else:
+                raise ValueError(
+                    f"{self.nesting.path(int(positions[index]))}: an int of {item.bit_length()} "
+                    "bits fits no integer dtype. Pass a float dtype to allow rounding."
+                )
+        return [
+            Group(
+                torch.from_numpy(np.array([items[i] for i in chosen], width)),
+                positions[chosen],
+                int,
+            )
+            for width, chosen in by_width.items()
+            if chosen
+        ]
+
+
+def _by_type(
+    items: list[Any], positions: Array, nodes: Nodes
+) -> dict[Any, tuple[list[Any], Array]]:
+    types = set(map(type, items))
+    if len(types) == 1 and issubclass(cls := types.pop(), int | float | np.number | np.bool_):
+        return {cls: (items, positions)}
+    indices: dict[Any, list[int]] = {}
+    items = [item if isinstance(item, np.generic) else nodes.plain(item) for item in items]
+    for index, item in enumerate(items):
+        key = (item.dtype, item.ndim) if isinstance(item, (Tensor, np.ndarray)) else type(item)
+        indices.setdefault(key, []).append(index)
+    return {key: ([items[i] for i in chosen], positions[chosen]) for key, chosen in indices.items()}
+
+
+def _plain(value: Number, dtype: torch.dtype) -> Number:
+    """A value that `dtype` holds, as the Python type that the loop takes for it."""
+    if dtype.is_floating_point:
+        return float(value.real)
+    return bool(value) if dtype is torch.bool else int(value.real)
+
+
+@functools.cache
+def _accepted(kind: type, dtype: torch.dtype, rounding: bool) -> tuple[int, int, float]:
+    """The ints and floats that the loop may write, if the column is taken to be of this kind."""
+    if kind is bool:
+        return 1, 0, 0.0
+    lowest, highest = dtypes.exact_integers(
+        torch.int64 if rounding and dtype.is_floating_point else dtype
+    )
+    return (
+        lowest,
+        highest,
+        torch.finfo(dtype).max if kind is float and dtype.is_floating_point else 0.0,
+    )

@@ -1,0 +1,182 @@
+"""Moving runs of values: the compiled loop on the CPU, and torch ops for all else.
+
+Padding, packing, gathering rows and building masks are all this one operation.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..devices import move
+from ..kernels import buffers
+from .dtypes import TO_NUMPY, Array, Number, constant
+
+# Copies need only the size of an element, so one loop for each size serves every dtype.
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+_BYTES_PER_THREAD = 2 << 20
+
+
+def corrupt_offsets() -> ValueError:
+    return ValueError(
+        "Offsets must start at 0, never decrease, and end at the size of the next axis."
+    )
+
+
+def offsets_of(lengths: Array) -> Array:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.add.accumulate(lengths, out=offsets[1:])
+    return offsets
+
+
+def even_offsets(rows: int, length: int) -> Array:
+    return np.arange(rows + 1, dtype=np.int64) * length
+
+
+def lengths_of(offsets: Array) -> Array:
+    return offsets[1:] - offsets[:-1]
+
+
+def expand(starts: Array, offsets: Array) -> Array:
+    """The position of each item, given where its run starts."""
+    positions = np.empty(offsets[-1], np.int64)
+    if not buffers.expand_runs(starts, offsets, positions):
+        raise corrupt_offsets()
+    return positions
+
+
+def as_words(values: Tensor) -> Tensor:
+    if values.is_conj() or values.is_neg():
+        values = values.resolve_conj().resolve_neg()
+    word = _WORDS[values.itemsize]
+    return values if values.dtype is word else values.view(word)
+
+
+def from_words(words: Array, dtype: torch.dtype) -> Tensor:
+    tensor = torch.from_numpy(words)
+    return tensor if tensor.dtype is dtype else tensor.view(dtype)
+
+
+def word_of(value: Number, dtype: torch.dtype) -> Any:
+    """The bits of `value`, so that padding never passes through another type."""
+    return 0 if value == 0 and type(value) is int else _word_of(value, repr(value), dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _word_of(value: Number, _tells_zeros_apart: str, dtype: torch.dtype) -> Any:
+    return as_words(constant(value, dtype)).item()
+
+
+def empty_words(shape: tuple[int, ...], dtype: torch.dtype) -> Array:
+    # NumPy allocates sooner than torch, and asks for huge pages, which spares most page faults.
+    return np.empty(shape, TO_NUMPY[_WORDS[dtype.itemsize]])
+
+
+def tracks_gradient(values: Tensor) -> bool:
+    return values.requires_grad and torch.is_grad_enabled()
+
+
+def suits_compiled_loop(values: Tensor) -> bool:
+    return values.is_cpu and not tracks_gradient(values)
+
+
+def host_words(values: Tensor) -> Array:
+    return as_words(values.detach() if values.requires_grad else values).numpy()
+
+
+def in_parallel(work: Callable[[int, int], Any], count: int, nbytes: int) -> list[Any]:
+    """Call ``work(first, last)`` on parts of ``range(count)``, with torch's thread count."""
+    if nbytes < 2 * _BYTES_PER_THREAD:
+        return [work(0, count)]
+    threads = max(1, min(torch.get_num_threads(), nbytes // _BYTES_PER_THREAD, count))
+    own, *others = itertools.pairwise(count * part // threads for part in range(threads + 1))
+    # A pool that outlived the call would not survive the fork of a DataLoader worker.
+    with ThreadPoolExecutor(threads) as pool:
+        futures = [pool.submit(work, *part) for part in others]
+        return [work(*own), *(future.result() for future in futures)]
+
+
+def place_runs(
+    values: Tensor,
+    starts: Array,
+    offsets: Array,
+    targets: Array,
+    shape: tuple[int, ...],
+    padding: Number = 0,
+) -> Tensor:
+    """A new tensor with run i of `values` at cell ``targets[i]``, and `padding` elsewhere.
+
+    Cells are counted over `shape`, to which the trailing axes of `values` are added.
+    """
+    if not suits_compiled_loop(values):
+        return _place_with_torch(values, starts, offsets, targets, shape, padding)
+    source = host_words(values)
+    out = empty_words(shape + source.shape[1:], values.dtype)
+    if out.size:
+        width = math.prod(source.shape[1:])
+        fill = word_of(padding, values.dtype)
+        copy = functools.partial(
+            buffers.copy_runs, source.ravel(), starts, offsets, out.ravel(), targets, width, fill
+        )
+        if not all(in_parallel(copy, len(starts), out.nbytes)):
+            raise corrupt_offsets()
+    return from_words(out, values.dtype)
+
+
+def gather_runs(values: Tensor, starts: Array, offsets: Array) -> Tensor:
+    """The runs of `values`, back to back."""
+    total = int(offsets[-1])
+    if not suits_compiled_loop(values):
+        return take(values, expand(starts, offsets))
+    return place_runs(values, starts, offsets, offsets, (total,))
+
+
+def take(values: Tensor, positions: Array) -> Tensor:
+    index = move(torch.from_numpy(positions), values.device)
+    if tracks_gradient(values):
+        return values.index_select(0, index)
+    return as_words(values.detach()).index_select(0, index).view(values.dtype)
+
+
+def _place_with_torch(
+    values: Tensor,
+    starts: Array,
+    offsets: Array,
+    targets: Array,
+    shape: tuple[int, ...],
+    padding: Number,
+) -> Tensor:
+    if len(values) != offsets[-1] or not np.array_equal(starts, offsets[:-1]):
+        values = gather_runs(values, starts, offsets)
+    dtype, trailing = values.dtype, values.shape[1:]
+    if tracks_gradient(values):
+        fill = constant(padding, dtype).item()
+    else:
+        values, fill = as_words(values.detach()), word_of(padding, dtype)
+    index = move(torch.from_numpy(expand(targets[: len(starts)], offsets)), values.device)
+    out = values.new_full((math.prod(shape), *trailing), fill).index_put_((index,), values)
+    return (out if out.dtype is dtype else out.view(dtype)).view(*shape, *trailing)
+
+
+def gather_cells(values: Tensor, rows: Array | None, starts: Array, offsets: Array) -> Tensor:
+    """The same runs from each of the chosen rows of a 2-D CPU tensor."""
+    source = host_words(values)
+    if rows is None:
+        rows = np.arange(len(source), dtype=np.int64)
+    elif not source.flags.c_contiguous:
+        source, rows = source[rows], np.arange(len(rows), dtype=np.int64)
+    out = empty_words((len(rows), offsets[-1]), values.dtype)
+    source, chosen = np.ascontiguousarray(source), rows
+
+    def copy(first: int, last: int) -> bool:
+        return buffers.copy_cells(source, chosen[first:last], starts, offsets, out[first:last])
+
+    if out.size and not all(in_parallel(copy, len(out), out.nbytes)):
+        raise corrupt_offsets()
+    return from_words(out, values.dtype)

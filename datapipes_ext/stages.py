@@ -1,0 +1,100 @@
+"""Stages: picklable ``batch -> batch`` callables that check their options once.
+
+Each serves as a `collate_fn`, in ``pipe.map(...)`` and in `torchdata.nodes.Mapper`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypedDict, TypeVar, Unpack
+
+import torch
+from torch import Tensor
+
+from .device.target import Target
+from .device.transfer import move_batch
+from .devices import DeviceLike
+from .embedding.build import Builder, Layout, Widths
+from .ragged.batches import collate
+from .ragged.dtypes import Number
+from .ragged.options import Keep, PerAxis, PerField, Settings, Side
+
+T = TypeVar("T")
+
+
+class PackOptions(TypedDict, total=False):
+    dtype: PerField[torch.dtype] | None
+    device: PerField[DeviceLike] | None
+    example: PerField[Tensor] | None
+    max_length: PerField[PerAxis[int]] | None
+    keep: PerField[PerAxis[Keep]]
+    ndim: PerField[int] | None
+    ragged_axes: PerField[int] | None
+    fill_null: PerField[Number] | None
+    max_bytes: PerField[int]
+
+
+class PadOptions(PackOptions, total=False):
+    mask: PerField[bool | str]
+    side: PerField[PerAxis[Side]]
+    length: PerField[PerAxis[int]] | None
+    multiple_of: PerField[PerAxis[int]] | None
+
+
+class PadNested:
+    """`pad_nested` with its options fixed.
+
+    >>> loader = torch.utils.data.DataLoader([[1, 2], [3]], 2, collate_fn=PadNested(-1))
+    >>> next(iter(loader)).tolist()
+    [[1, 2], [3, -1]]
+    """
+
+    def __init__(self, padding: PerField[Number] = 0, **options: Unpack[PadOptions]) -> None:
+        self._settings = Settings.check({"padding": padding, **options}, pads=True)
+
+    def __call__(self, batch: Any) -> Any:
+        return collate(batch, self._settings)
+
+
+class PackNested:
+    """`pack_nested` with its options fixed."""
+
+    def __init__(self, **options: Unpack[PackOptions]) -> None:
+        self._settings = Settings.check(options, pads=False)
+
+    def __call__(self, batch: Any) -> Any:
+        return collate(batch, self._settings)
+
+
+class ToMultiEmbedding:
+    """`to_multi_embedding` with its options fixed."""
+
+    def __init__(
+        self,
+        columns: Sequence[Any] | None = None,
+        *,
+        into: str | None = None,
+        widths: Widths | None = None,
+        dtype: torch.dtype | None = None,
+        fill_null: float | None = None,
+        layout: Layout | None = None,
+    ) -> None:
+        self._build = Builder(columns, into, widths, dtype, fill_null, layout)
+
+    def __call__(self, batch: Any) -> Any:
+        return self._build(batch)
+
+
+class ToDevice:
+    """`to_device` with its options fixed. It moves a batch when called, and does not look ahead."""
+
+    def __init__(
+        self,
+        device: DeviceLike,
+        dtype: torch.dtype | None = None,
+        *,
+        non_blocking: bool = False,
+        **to_kwargs: Any,
+    ) -> None:
+        self._target = Target(device, dtype, {"non_blocking": non_blocking, **to_kwargs})
+
+    def __call__(self, batch: T) -> T:
+        return move_batch(batch, self._target)  # type: ignore[no-any-return]

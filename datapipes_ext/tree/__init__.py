@@ -1,0 +1,1 @@
+"""Containers of any type: walking them, and reading them as records."""

@@ -1,0 +1,89 @@
+"""The one walk over containers, with paths for errors."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+
+from ..places import spell
+from .kinds import kind_of
+
+
+class _Cycle(Exception):
+    def __init__(self) -> None:
+        self.keys: list[Any] = []
+
+
+_WALKING = object()
+_INERT = frozenset({int, float, bool, str, bytes, type(None)})
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Rebuild `tree` with `function` applied to each leaf but plain numbers and text.
+
+    An object that occurs twice is visited once, and is one object in the result too.
+    """
+    try:
+        return _map(function, [tree], None, {}, [])[0]
+    except _Cycle as cycle:
+        raise ValueError(
+            f"{spell(*reversed(cycle.keys))} is a container that contains itself, "
+            "so it cannot be rebuilt. Remove that reference."
+        ) from None
+
+
+def _map(
+    function: Callable[[Any], Any],
+    nodes: Iterable[Any],
+    parent: Any,
+    results: dict[int, Any],
+    alive: list[Any],
+) -> list[Any]:
+    mapped: list[Any] = []
+    try:
+        for node in nodes:
+            cls: type = type(node)
+            if cls in _INERT:
+                mapped.append(node)
+                continue
+            identity = id(node)
+            if identity not in results:
+                alive.append(node)  # or its id could be reused
+                kind = None if cls is Tensor else kind_of(cls)
+                if kind is None:
+                    results[identity] = function(node)
+                else:
+                    results[identity] = _WALKING
+                    children = _map(function, kind.children(node), node, results, alive)
+                    results[identity] = kind.rebuild(node, children)
+            elif results[identity] is _WALKING:
+                raise _Cycle
+            mapped.append(results[identity])
+    except _Cycle as cycle:
+        if parent is not None:
+            cycle.keys.append(_key_at(parent, len(mapped)))
+        raise
+    return mapped
+
+
+def _key_at(node: Any, position: int) -> Any:
+    cls: type = type(node)
+    kind = kind_of(cls)
+    return list(kind.keys(node))[position] if kind and kind.keys else position
+
+
+def leaves(tree: Any) -> list[Any]:
+    """The distinct leaves that `map_leaves` would visit."""
+    found: list[Any] = []
+    seen: dict[int, Any] = {}
+    pending = [tree]
+    for node in pending:
+        cls: type = type(node)
+        if cls not in _INERT and id(node) not in seen:
+            seen[id(node)] = node
+            kind = None if cls is Tensor else kind_of(cls)
+            if kind is None:
+                found.append(node)
+            else:
+                pending.extend(kind.children(node))
+    return found

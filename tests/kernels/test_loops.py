@@ -1,0 +1,144 @@
+"""The loops themselves, compiled and as plain Python, on input that nothing has checked."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import datapipes_ext as dx
+from datapipes_ext import kernels
+
+FOLDER = Path(kernels.__file__).parent
+pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered")
+
+
+def from_source(name):
+    spec = importlib.util.spec_from_file_location(name, FOLDER / f"{name}.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+both_lists = pytest.mark.parametrize("lists", [kernels.lists, from_source("lists")])
+both_buffers = pytest.mark.parametrize("buffers", [kernels.buffers, from_source("buffers")])
+WILD = st.integers(-2, 12) | st.sampled_from([-(2**63), -(2**62), 2**62, 2**63 - 1])
+
+
+def array(values):
+    return np.array(values, np.int64)
+
+
+def wild(size):
+    return st.lists(WILD, min_size=size, max_size=size).map(array)
+
+
+@pytest.mark.skipif("UNCOMPILED" in os.environ, reason="installed without a compiler on purpose")
+def test_the_loops_are_compiled_from_the_current_source():
+    assert dx.COMPILED
+    if (FOLDER.parents[1] / "pyproject.toml").exists():
+        for module in (kernels.lists, kernels.buffers):
+            built = Path(module.__file__)
+            for suffix in (".py", ".pxd"):
+                source = FOLDER / (built.name.split(".")[0] + suffix)
+                assert source.stat().st_mtime <= built.stat().st_mtime, "stale: run make test"
+
+
+def test_the_plain_loops_warn_once(monkeypatch):
+    monkeypatch.setattr(kernels, "COMPILED", False)
+    kernels.warn_if_uncompiled.cache_clear()
+    with pytest.warns(RuntimeWarning, match="C compiler") as warnings:
+        dx.pad_nested([[1]]), dx.pad_nested([[1]])
+    assert len(warnings) == 1
+
+
+class Hostile:
+    def __index__(self):
+        raise AssertionError("a loop ran user code")
+
+
+ITEMS = st.integers(-200, 200) | st.booleans() | st.sampled_from([None, 1.5, "a", [], Hostile()])
+
+
+@both_lists
+@given(st.lists(st.lists(ITEMS, max_size=3) | st.lists(st.integers(-9, 9), max_size=90)))
+def test_write_numbers_writes_everything_or_names_what_it_refused(lists, rows):
+    offsets = np.empty(len(rows) + 1, np.int64)
+    size = lists.measure(rows, offsets)
+    out = np.full(len(rows) * size, 99, np.int8)
+    refused = lists.write_numbers(
+        rows, offsets, np.arange(len(rows)) * size, out, -1, 7, -128, 127, 0.0
+    )
+    items = [7 if item is None else item for item in lists.flatten(rows)]
+    bad = [type(item) for item in items if not isinstance(item, int) or not -128 <= item <= 127]
+    assert refused is (bad[0] if bad else None)
+    if not bad:
+        padded = lists.flatten([row + [-1] * (size - len(row)) for row in rows])
+        assert out.tolist() == [7 if item is None else item for item in padded]
+
+
+@both_lists
+@pytest.mark.parametrize("row", [[], [1, 2, 3]])
+def test_write_numbers_notices_a_row_that_has_changed(lists, row):
+    assert lists.write_numbers([row], array([0, 2]), array([0]), array([0, 0]), 0, None, 0, 9, 0.0)
+
+
+@both_buffers
+@given(st.integers(0, 3), st.integers(1, 2), st.data())
+def test_copy_runs_copies_rightly_or_refuses(buffers, count, width, data):
+    starts, targets, offsets = (data.draw(wild(size)) for size in (count, count, count + 1))
+    source, out = np.arange(8 * width), np.full(12 * width, -9)
+    if buffers.copy_runs(source, starts, offsets, out, targets, width, -1, 0, count):
+        expected = np.full((12, width), -1)
+        for start, target, length in zip(starts, targets, np.diff(offsets), strict=True):
+            expected[target : target + length] = source.reshape(8, width)[start : start + length]
+        assert out.tolist() == expected.ravel().tolist()
+
+
+@both_buffers
+@given(st.integers(0, 3), st.data())
+def test_index_loops_are_right_or_refuse(buffers, count, data):
+    offsets, chosen, starts = data.draw(wild(4)), data.draw(wild(count)), data.draw(wild(3))
+    lengths = np.diff(offsets.astype(object)).tolist()
+    valid = offsets[0] == 0 and min(lengths) >= 0
+    assert buffers.longest_run(offsets, offsets[-1]) == (max(lengths) if valid else -1)
+    begins, kept = np.empty(count, np.int64), np.empty(count + 1, np.int64)
+    if buffers.select_runs(offsets, chosen, 2, False, begins, kept) >= 0:
+        assert np.diff(kept).tolist() == [min(lengths[run], 2) for run in chosen]
+    out = np.empty(data.draw(st.integers(0, 6)), np.int64)
+    if buffers.expand_runs(starts, offsets, out):
+        assert len(out) == np.diff(offsets).sum()
+    source, cells = np.arange(24).reshape(4, 6), np.empty((count, len(out)), np.int64)
+    if buffers.copy_cells(source, chosen, starts, offsets, cells) and count:
+        assert buffers.expand_runs(starts, offsets, out)
+        assert cells.tolist() == source[chosen][:, out].tolist()
+
+
+@given(st.integers(0, 1), st.integers(0, 3), WILD)
+def test_offsets_edited_after_the_fact_raise_or_give_values_from_the_buffer(axis, position, value):
+    ragged = dx.Ragged(torch.arange(1, 5), [torch.tensor([0, 1, 3, 3]), torch.tensor([0, 2, 2, 4])])
+    ragged.offsets[axis][position] = value
+    for action in (
+        lambda: dx.pad_nested(ragged),
+        lambda: dx.pad_nested(ragged, max_length=(1, 1), keep="tail"),
+        lambda: ragged[[2, 1]].values,
+    ):
+        try:
+            result = action()
+        except (ValueError, MemoryError):
+            continue
+        assert set(result.flatten().tolist()) <= {0, 1, 2, 3, 4}
+
+
+@pytest.mark.parametrize("offsets", [[0, 9, 2], [0, -5, 2]])
+@pytest.mark.parametrize("validity", [None, pa.py_buffer(b"\x01")])
+def test_corrupt_arrow_offsets_raise(offsets, validity):
+    buffers = [validity, pa.py_buffer(np.array(offsets, np.int32))]
+    corrupt = pa.Array.from_buffers(pa.list_(pa.int64()), 2, buffers, children=[pa.array([1, 2])])
+    with pytest.raises(ValueError, match=r"(?i)offset"):
+        dx.pad_nested(corrupt)
