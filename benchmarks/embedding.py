@@ -1,5 +1,6 @@
 """MultiEmbeddingTensor."""
 
+import json
 import operator
 import random
 from functools import partial
@@ -63,6 +64,8 @@ def cases_for(rows, columns, theirs_type):
         dict(zip(names, row, strict=True))
         for row in zip(*(t.tolist() for t in tensors), strict=True)
     ]
+
+    records = json.loads(json.dumps(records))  # laid out in memory as rows read from a file are
 
     def numpy_per_column():
         arrays = [np.array([record[name] for record in records], np.float32) for name in names]

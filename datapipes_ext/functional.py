@@ -1,5 +1,6 @@
 """The core functions. Stages and datapipes take the same options and do the same work."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -180,8 +181,16 @@ def to_device(
         non_blocking: do not wait for a copy to CUDA. Copies to other devices always finish.
         to_kwargs: passed to each ``to`` that accepts them, such as ``memory_format``.
     """
-    target = Target(device, dtype, {"non_blocking": non_blocking, **to_kwargs})
+    if to_kwargs or not isinstance(device, (str, torch.device)):
+        target = Target(device, dtype, {"non_blocking": non_blocking, **to_kwargs})
+    else:
+        target = _usual_target(device, dtype, non_blocking)
     return move_batch(data, target)  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=64)
+def _usual_target(device: DeviceLike, dtype: torch.dtype | None, non_blocking: bool) -> Target:
+    return Target(device, dtype, {"non_blocking": non_blocking})
 
 
 def unzip(

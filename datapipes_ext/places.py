@@ -5,6 +5,8 @@ import reprlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+_new = tuple.__new__  # half the time of a namedtuple's own constructor, for each field of a batch
+
 
 class Attribute(str):
     """A key that is written ``.name`` rather than ``["name"]``."""
@@ -50,8 +52,8 @@ class Place(NamedTuple):
 
     def field(self, key: Any, *, from_rows: bool) -> "Place":
         if from_rows:
-            return Place(self.before, (*self.after, key))
-        return Place((*self.before, key), self.after)
+            return _new(Place, (self.before, (*self.after, key)))
+        return _new(Place, ((*self.before, key), self.after))
 
     def at(self, row: int, *inner: int) -> str:
         return spell(*self.before, row, *self.after, *inner)

@@ -1,5 +1,6 @@
 """`unzip` for iter-style pipes: the columns share one pass over the source."""
 
+import itertools
 import os
 import threading
 import time
@@ -38,7 +39,7 @@ class _Pass:
         self.count = 0
         self.error: BaseException | None = None
         self.unjoined = set(range(len(self.queues)))
-        self.readers: dict[int, tuple[object, int]] = {}  # a token and a thread, while reading
+        self.readers: dict[int, list[int]] = {}  # each live iterator's token, holding its thread
         self.peeked: dict[int, list[Any]] = {}  # what a column read before all had joined
         self.joined_since: dict[int, set[int]] = {}
 
@@ -48,7 +49,7 @@ class _Pass:
             if not self.joined_since.get(column, set()) & self.readers.keys():
                 return None
             self.queues[column].extendleft(reversed(self.peeked[column]))
-        self.readers[column] = (token := object(), threading.get_ident())
+        token = self.readers[column] = [threading.get_ident()]
         self.unjoined.discard(column)
         for others in list(self.joined_since.values()):
             others.add(column)
@@ -56,9 +57,11 @@ class _Pass:
         return token
 
     def read(self, column: int, token: object) -> Iterator[Any]:
-        queue, peeked = self.queues[column], self.peeked
+        queue, peeked, readers = self.queues[column], self.peeked, self.readers
         try:
             while True:
+                if readers.get(column) is not token:
+                    raise RuntimeError("A newer iterator over this column has replaced this one.")
                 if column in peeked:
                     self._note_reading(column)
                 if not queue and not self._pull(queue):
@@ -68,8 +71,8 @@ class _Pass:
                     peeked[column].append(value)
                 yield value
         finally:
-            if self.readers.get(column, (None,))[0] is token:
-                del self.readers[column]
+            if readers.get(column) is token:
+                del readers[column]
 
     def _note_reading(self, column: int) -> None:
         self.joined_since[column].clear()
@@ -112,7 +115,7 @@ class _Pass:
                 elsewhere = threading.active_count() > 1
             else:
                 reader = self.readers.get(column)
-                elsewhere = reader is not None and reader[1] != threading.get_ident()
+                elsewhere = reader is not None and reader[0] != threading.get_ident()
             deadline = time.monotonic() + _SECONDS_FOR_ANOTHER_THREAD * elsewhere
             while len(queue) > limit and time.monotonic() < deadline:
                 time.sleep(0.001)
@@ -151,8 +154,8 @@ class _Shared(IterDataPipe[Any]):
             return current.read(column, current.join(column))
 
 
-class UnzipIterDataPipe(IterDataPipe[Any]):
-    """One column of `unzip_iter`."""
+class _Column:
+    """Outside the datapipe class, where torch would wrap `__iter__` at a microsecond an item."""
 
     def __init__(self, shared: _Shared, column: int) -> None:
         self.shared = shared
@@ -162,7 +165,12 @@ class UnzipIterDataPipe(IterDataPipe[Any]):
         return len(self.shared.upstream)
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self.shared.read(self.column)
+        # Joining waits for the first `next`, so an iterator that is never read changes nothing.
+        return itertools.chain.from_iterable(map(self.shared.read, [self.column]))
+
+
+class UnzipIterDataPipe(_Column, IterDataPipe[Any]):
+    """One column of `unzip_iter`."""
 
 
 def unzip_iter(

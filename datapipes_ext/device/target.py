@@ -31,6 +31,7 @@ class Target:
         # Only a copy to CUDA is safe to leave unfinished: elsewhere the caller could read too soon.
         self.non_blocking = bool(keywords.pop("non_blocking", False)) and self.device.type == "cuda"
         self.keywords = keywords
+        self._only_moves = not (dtype or keywords or self.non_blocking)
         self.memory_format: torch.memory_format | None = keywords.get("memory_format")
 
     def without_blocking(self) -> "Target":
@@ -46,15 +47,13 @@ class Target:
         return given if given is not None and applies else torch.preserve_format
 
     def move_tensor(self, tensor: Tensor) -> Tensor:
-        dtype = self.dtype if self.dtype and tensor.is_floating_point() else None
-        if not self.keywords:
-            return tensor.to(self.device, dtype, self.non_blocking)
+        dtype = self.dtype_for(tensor)
         copies, memory_format = self.keywords.get("copy", False), self.format_for(tensor)
         return tensor.to(self.device, dtype, self.non_blocking, copies, memory_format=memory_format)
 
     def move(self, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return self.move_tensor(leaf)
+            return leaf.to(self.device) if self._only_moves else self.move_tensor(leaf)
         if not is_movable(leaf):
             return leaf
         offered = self.keywords | {"non_blocking": self.non_blocking}

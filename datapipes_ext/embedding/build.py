@@ -1,5 +1,6 @@
 """Finding the columns of a `MultiEmbeddingTensor` in a batch."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -56,10 +57,16 @@ class Builder:
         self.into = into
         self.widths = widths
         self.layout = layout
+        self._takes_tensors_as_given = (
+            layout != "rows" and (columns, into, widths, dtype) == (None,) * 4
+        )
         given = {"dtype": dtype, "fill_null": fill_null}
         self.options = Settings.check(given, pads=False).for_column(_ROOT)
 
     def __call__(self, batch: Any) -> Any:
+        if self._takes_tensors_as_given and type(batch) is list and _are_alike_tensors(batch):
+            with contextlib.suppress(RuntimeError):  # the general path has the better message
+                return MultiEmbeddingTensor.from_tensor_list(batch)
         warn_if_uncompiled()
         like, columns, from_rows = self._split(batch)
         keys = self._choose(like, columns)
@@ -144,7 +151,14 @@ class Builder:
         return named | {self.into: result}
 
 
+def _are_alike_tensors(items: list[Any]) -> bool:
+    forms = {(item.ndim, item.dtype) if type(item) is Tensor else (0, None) for item in items}
+    return len(forms) == 1 and forms.pop()[0] == 2
+
+
 def _sorted(columns: Mapping[Any, Any]) -> list[Any]:
+    if set(map(type, columns)) == {str}:
+        return sorted(columns)
     return sorted(columns, key=lambda key: (isinstance(key, str), key))
 
 

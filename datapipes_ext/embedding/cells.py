@@ -48,7 +48,7 @@ def read_cells(sources: Sequence[Source], options: Options) -> tuple[Tensor, tup
     """The values, and the bounds of the columns in them."""
     rows = len(sources[0].data)
     for source in sources:
-        if len(source.data) != rows:
+        if (source.data.shape[0] if type(source.data) is Tensor else len(source.data)) != rows:
             raise ValueError(
                 f"{source.place} has {len(source.data)} rows, but {sources[0].place} has {rows}."
             )
@@ -57,6 +57,11 @@ def read_cells(sources: Sequence[Source], options: Options) -> tuple[Tensor, tup
         column, widths = _read_lists(sources, options)
         bounds = tuple(itertools.accumulate(widths, initial=0))
         return column.pack().values.view(rows, bounds[-1]), bounds
+    finished = [_finished(source) for source in sources]
+    if all(tensor is not None for tensor in finished):
+        found = {tensor.dtype for tensor in finished}
+        if len(found) == 1 and options.dtype in (None, *found):
+            return join_columns(finished)
     columns, widths = [], []
     for source in sources:
         read = _read_lists if type(source.data) is list else _read_buffers
@@ -65,6 +70,17 @@ def read_cells(sources: Sequence[Source], options: Options) -> tuple[Tensor, tup
         widths.append(width)
     values = _in_one_dtype(columns, options)
     return join_columns([v.reshape(rows, width) for v, width in zip(values, widths, strict=True)])
+
+
+def _finished(source: Source) -> Any:
+    """The column as a ``[rows, width]`` tensor, if it needs no reading."""
+    data = source.data
+    if type(data) is Ragged and not data.offsets and data.nulls is None:
+        data = data.values
+    if type(data) is not Tensor or data.layout is not torch.strided:
+        return None
+    data = data[:, None] if data.ndim == 1 else data
+    return data if data.ndim == 2 and source.width in (None, data.shape[1]) else None
 
 
 def _in_one_dtype(columns: list[Column], options: Options) -> list[Tensor]:
@@ -86,7 +102,9 @@ def _in_one_dtype(columns: list[Column], options: Options) -> list[Tensor]:
 def _read_lists(sources: Sequence[Source], options: Options) -> tuple[Column, list[int]]:
     count, nodes = len(sources), Nodes()
     place = _RowByRow(tuple(source.place for source in sources))
-    cells = list(itertools.chain.from_iterable(zip(*map(_vectors, sources), strict=True)))
+    cells: list[Any] = [None] * (count * len(sources[0].data))
+    for index, source in enumerate(sources):
+        cells[index::count] = _vectors(source)
     offsets = np.empty(len(cells) + 1, np.int64)
     if lists.measure(cells, offsets) >= 0:
         lengths = lengths_of(offsets)

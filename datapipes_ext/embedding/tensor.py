@@ -154,6 +154,8 @@ class MultiEmbeddingTensor(Container):
             return self._select(index, ...)
         rows, columns = index if len(index) == 2 else checks.two_axes(index)
         values, bounds = self.values, self._bounds
+        if type(rows) is type(columns) is int and 0 <= columns < len(bounds) - 1:
+            return values[rows, bounds[columns] : bounds[columns + 1]]
         column = column_number(columns, len(bounds) - 1, self.names)
         row = None if column is None else single_index(rows, values.shape[0])
         if row is None or column is None:

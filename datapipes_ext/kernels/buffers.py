@@ -98,12 +98,12 @@ def copy_runs(
     first: int,
     last: int,
 ) -> bool:
-    """Copy run i from item ``starts[i]`` to item ``targets[i]``, and pad the gaps.
+    """Copy run i from item ``starts[i]`` to item ``targets[i]``, and any `padding` to the gaps.
 
     An item is `width` words. Only runs `first` to `last` are copied, with the gap after each,
     so threads can share one output. Returns false at a bad run.
     """
-    fill = padding
+    fill = 0 if padding is None else padding
     count = len(starts)
     if len(offsets) != count + 1 or len(targets) < count or width < 1:
         return False
@@ -114,7 +114,7 @@ def copy_runs(
     end = targets[last] if last < count else len(out) // width
     if not 0 <= done <= end <= len(out) // width:
         return False
-    filled = done * width
+    filled = (end if padding is None else done) * width
     with nogil(True):
         for index in range(first, last):
             start = starts[index]

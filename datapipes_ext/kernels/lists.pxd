@@ -16,14 +16,22 @@ cpdef Py_ssize_t measure(list nodes, int64_t[::1] offsets) except -2
 @cython.locals(items=list, row=list)
 cpdef list flatten(list rows)
 
+@cython.locals(columns=list, column=list, index=Py_ssize_t)
+cpdef list read_fields(list rows, type cls, list keys)
+
+@cython.locals(rows=list, row=list, index=Py_ssize_t, start=int64_t, length=int64_t, at=int64_t)
+cpdef list split_numbers(const number[::1] values, const int64_t[::1] offsets)
+
 @cython.locals(index=Py_ssize_t, axis=Py_ssize_t, rank=Py_ssize_t)
 cpdef bint read_shapes(list arrays, int64_t[:, ::1] shapes) except -1
 
 @cython.locals(
     row=list, fill=number, integer=int64_t, real=double, size=Py_ssize_t, filled=Py_ssize_t,
-    index=Py_ssize_t, cell=Py_ssize_t, ahead=Py_ssize_t, gap=Py_ssize_t,
+    index=Py_ssize_t, cell=Py_ssize_t, ahead=Py_ssize_t, gap=Py_ssize_t, length=Py_ssize_t,
+    first=Py_ssize_t, at=Py_ssize_t,
 )
 cpdef object write_numbers(
-    list rows, const int64_t[::1] offsets, const int64_t[::1] targets, number[::1] out,
-    object padding, object null, int64_t lowest, int64_t highest, double largest,
+    list rows, const int64_t[::1] offsets, Py_ssize_t limit, bint tail,
+    const int64_t[::1] targets, number[::1] out, object padding, object null,
+    int64_t lowest, int64_t highest, double largest,
 )

@@ -1,8 +1,9 @@
-# cython: language_level=3, annotation_typing=False, wraparound=False
+# cython: language_level=3, annotation_typing=False, boundscheck=False, wraparound=False
 """Loops over Python lists. Their C types are in ``lists.pxd``.
 
-They act on exact built-in types only, so no user code runs while they do, and bounds checks
-stay on. Whatever else they meet, they report to the caller.
+They index only lists that the caller owns, and users' lists while holding the GIL and running
+none of their code: they act on exact built-in types alone, and report anything else. No list can
+change under them, so one bounds check for each row is enough.
 """
 
 from typing import Any
@@ -15,6 +16,8 @@ def measure(nodes: list[Any], offsets: NDArray[Any]) -> int:
 
     Tuples and None are replaced by lists in `nodes`, which the caller must own.
     """
+    if len(offsets) <= len(nodes):
+        return -1
     total = longest = 0
     offsets[0] = 0
     for index in range(len(nodes)):
@@ -43,9 +46,41 @@ def flatten(rows: list[list[Any]]) -> list[Any]:
     return items
 
 
+def read_fields(rows: list[Any], cls: Any, keys: list[Any]) -> list[list[Any]] | None:
+    """A list for each key, or None unless each row is exactly a `cls` with just these keys."""
+    columns: list[list[Any]] = [[] for _ in keys]
+    for row in rows:
+        if type(row) is not cls or len(row) != len(keys):
+            return None
+        for index in range(len(keys)):
+            column = columns[index]
+            try:
+                column.append(row[keys[index]])
+            except KeyError:
+                return None
+    return columns
+
+
+def split_numbers(values: NDArray[Any], offsets: NDArray[Any]) -> list[list[Any]] | None:
+    """A list of Python numbers for each run of `values`, or None at a bad run."""
+    rows = []
+    for index in range(len(offsets) - 1):
+        start = offsets[index]
+        length = offsets[index + 1] - start
+        if start < 0 or not 0 <= length <= len(values) - start:
+            return None
+        row: list[Any] = [None] * length
+        for at in range(length):
+            row[at] = values[start + at]
+        rows.append(row)
+    return rows
+
+
 def read_shapes(arrays: list[Any], shapes: NDArray[Any]) -> bool:
     """Write one shape to each row of `shapes`; false at None or an array of another rank."""
     rank = shapes.shape[1]
+    if shapes.shape[0] < len(arrays):
+        return False
     for index in range(len(arrays)):
         array = arrays[index]
         if array is None:
@@ -61,6 +96,8 @@ def read_shapes(arrays: list[Any], shapes: NDArray[Any]) -> bool:
 def write_numbers(
     rows: list[Any],
     offsets: NDArray[Any],
+    limit: int,
+    tail: bool,
     targets: NDArray[Any],
     out: NDArray[Any],
     padding: Any,
@@ -69,52 +106,55 @@ def write_numbers(
     highest: int,
     largest: float,
 ) -> type | None:
-    """Write row i from ``out[targets[i]]`` on, and `padding` in all other cells.
+    """Write row i, cut to `limit`, from ``out[targets[i]]`` on, and any `padding` elsewhere.
 
     Takes bools, ints from `lowest` to `highest`, None as `null` and, if `largest` is positive,
     floats up to that size. Returns None once all of `out` is written, or else the type of the
     first thing that it cannot take.
     """
-    fill = padding
     size = len(out)
-    filled = 0
+    fill = 0 if padding is None else padding
+    filled = size if padding is None else 0
+    if len(offsets) <= len(rows) or len(targets) < len(rows):
+        return list
     for index in range(len(rows)):
-        node = rows[index]
-        if type(node) is not list:
-            return type(node)
-        row = node
-        if len(row) != offsets[index + 1] - offsets[index]:
-            return list
+        if type(rows[index]) is not list:
+            return type(rows[index])
+        row = rows[index]
+        length = min(len(row), limit)
         cell = targets[index]
+        if length != offsets[index + 1] - offsets[index] or not 0 <= cell <= size - length:
+            return list
         if cell > filled:
             # Filling ahead spares short rows a loop each.
             ahead = min(cell + 64, size)
             for gap in range(filled, ahead):
                 out[gap] = fill
             filled = ahead
-        for item in row:
-            if item is None:
-                item = null
-            if type(item) is int:
-                integer = item
+        filled = max(filled, cell + length)
+        first = len(row) - length if tail else 0
+        cell -= first
+        # Indexing each time, rather than naming the item, lets the compiler drop its refcounts.
+        for at in range(first, first + length):
+            if type(row[at]) is int:
+                integer = row[at]
                 if integer < lowest or integer > highest:
                     return int
-                out[cell] = integer
-            elif type(item) is float:
-                real: float = item
-                real = abs(real)
+                out[cell + at] = integer
+            elif type(row[at]) is float:
+                real = row[at]
                 # Infinities and NaN fit every float type; only a finite number times 0 is 0.
-                if largest == 0 or (real > largest and real * 0 == 0):
+                if not abs(real) < largest and (largest == 0 or real * 0 == 0):
                     return float
-                out[cell] = item
-            elif item is True:
-                out[cell] = 1
-            elif item is False:
-                out[cell] = 0
+                out[cell + at] = row[at]
+            elif row[at] is True:
+                out[cell + at] = 1
+            elif row[at] is False:
+                out[cell + at] = 0
+            elif row[at] is None and null is not None:
+                out[cell + at] = null
             else:
-                return type(item)
-            cell += 1
-        filled = max(filled, cell)
+                return type(row[at])
     for gap in range(filled, size):
         out[gap] = fill
     return None

@@ -21,6 +21,10 @@ TO_NUMPY: dict[torch.dtype, np.dtype[Any]] = {
     getattr(torch, name): np.dtype(name) for name in _NAMES.split()
 }
 FROM_NUMPY = {numpy: dtype for dtype, numpy in TO_NUMPY.items()}
+# The dtypes that the loops over Python numbers are compiled for.
+COMPILED_DTYPES = frozenset(
+    {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float32, torch.float64}
+)
 
 
 def category(dtype: torch.dtype) -> int:
@@ -146,15 +150,17 @@ def to_numpy(values: Tensor) -> Array:
 
 def from_numpy(array: Array) -> Tensor:
     """A tensor to read `array` through. It is a view where torch allows, even if read-only."""
-    dtype = FROM_NUMPY.get(array.dtype)
-    if dtype is None or not array.flags.aligned or not array.flags.c_contiguous:
+    flags = array.flags
+    if not (array.dtype.isnative and flags.aligned and flags.c_contiguous):
         array = np.array(array, array.dtype.newbyteorder("="), order="C")
-    elif not array.flags.writeable:
+    elif not flags.writeable:
         interface = array.__array_interface__
         interface["data"] = (interface["data"][0], False)
-        array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
-    # The view turns aliases such as longlong, and strides on axes of size 1, into torch's.
-    return torch.from_numpy(array.reshape(-1).view(array.dtype.str).reshape(array.shape))
+        return torch.from_numpy(
+            np.asarray(SimpleNamespace(__array_interface__=interface, of=array))
+        )
+    # This turns aliases such as longlong, and strides on axes of size 1, into ones torch takes.
+    return torch.from_numpy(np.ndarray(array.shape, array.dtype.str, array))
 
 
 def is_numeric(dtype: np.dtype[Any]) -> bool:

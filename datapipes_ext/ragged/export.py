@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from .dtypes import TO_NUMPY, Array, to_numpy
+from ..kernels import lists
+from .dtypes import COMPILED_DTYPES, TO_NUMPY, Array, to_numpy
+from .runs import corrupt_offsets
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -17,17 +19,19 @@ def to_lists(values: Tensor, axes: Sequence[Array], nulls: Tensor | None) -> lis
     array = to_numpy(values)
     if nulls is not None:
         array = np.ma.masked_array(array, to_numpy(nulls))
-    if not axes:
-        return array.tolist()  # type: ignore[no-any-return]
-    *outer, inner = axes
-    if nulls is None and len(array) > 32 * len(inner):
-        # Long rows go straight into their own lists; short ones are cheaper to slice from one.
-        items = [array[start:stop].tolist() for start, stop in itertools.pairwise(inner.tolist())]
+    items: Any
+    if axes and nulls is None and array.ndim == 1 and values.dtype in COMPILED_DTYPES:
+        *outer, inner = axes
+        # Indexing a memoryview gives Python numbers even where the loop is not compiled.
+        buffer: Any = np.ascontiguousarray(array).data
+        items = lists.split_numbers(buffer, inner)
+        if items is None:
+            raise corrupt_offsets()
     else:
         items, outer = array.tolist(), list(axes)
     for offsets in reversed(outer):
         items = [items[start:stop] for start, stop in itertools.pairwise(offsets.tolist())]
-    return items
+    return items  # type: ignore[no-any-return]
 
 
 def to_arrow(values: Tensor, axes: Sequence[Array], nulls: Tensor | None) -> "pa.Array":

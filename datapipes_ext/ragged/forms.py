@@ -26,6 +26,8 @@ def as_batch(data: Any) -> Any:
     if records.holds_columns(data):
         return data
     data = native(data)
+    if type(data) in (Ragged, Tensor, dict):
+        return data
     if isinstance(data, np.ndarray) and data.ndim and not is_numeric(data.dtype):
         return {name: data[name] for name in data.dtype.names} if data.dtype.names else list(data)
     if isinstance(data, Sequence) and not isinstance(data, TEXT):
@@ -45,9 +47,10 @@ def split_record(
     """A sample record, the columns, and whether these came from rows; None for a column."""
     if type(data) is not list:
         return (data, records.fields(data), False) if records.holds_columns(data) else None
-    if not data or type(data[0]) is list:
+    if not data or type(like := data[0]) in (list, Tensor):
         return None
-    like = next((row for row in data if row is not None), None)
+    if like is None:
+        like = next((row for row in data if row is not None), None)
     if not records.is_record(like):
         return None
     if type(like) is tuple and not (

@@ -12,40 +12,35 @@ import numpy as np
 from ..kernels import buffers
 from ..places import Place
 from .dtypes import Array
-from .options import MAX_BYTES, Options, on_axis
+from .options import MAX_BYTES, UNLIMITED, Options, on_axis
 from .runs import corrupt_offsets, expand, lengths_of
 
-_UNLIMITED = 2**63 - 1
 _BYTES_TO_INDEX_A_ROW = 24
-NO_OPTIONS = Options(pads=False, max_bytes=_UNLIMITED)
+NO_OPTIONS = Options(pads=False, max_bytes=UNLIMITED)
 
 
 class Nesting:
     """The offsets of each ragged axis of a column, after truncation."""
 
-    __slots__ = ("offsets", "options", "place", "rows", "shape", "uncut")
+    __slots__ = ("_targets", "count", "offsets", "options", "place", "rows", "shape", "uncut")
 
     def __init__(self, rows: int, options: Options = NO_OPTIONS, place: Place = Place()) -> None:  # noqa: B008
         self.rows = rows
+        self.count = rows  # how many items the last axis has
         self.options = options
         self.place = place
         self.offsets: list[Array] = []
         self.shape: tuple[int, ...] = (rows,)  # once padded
         self.uncut: dict[int, Array] = {}  # the former lengths of each axis that was cut
-
-    @property
-    def count(self) -> int:
-        """How many items the last axis has."""
-        return int(self.offsets[-1][-1]) if self.offsets else self.rows
+        self._targets: Array | None = None
 
     def add(self, offsets: Array, longest: int | None = None) -> Array | None:
         """Add an axis. If that cuts it, return where the kept part of each row starts."""
         if longest is None:
-            longest = buffers.longest_run(offsets, offsets[-1]) if len(offsets) else -1
+            longest = buffers.longest_run(offsets, offsets.item(-1)) if len(offsets) else -1
             if longest < 0 or len(offsets) != self.count + 1:
                 raise corrupt_offsets()
-        limit = on_axis(self.options.max_length, len(self.offsets))
-        if limit and longest > limit:
+        if self.options.max_length and longest > self.options.cut(len(self.offsets))[0]:
             return self.add_chosen(offsets, np.arange(len(offsets) - 1, dtype=np.int64))
         self._append(offsets, longest)
         return None
@@ -55,7 +50,7 @@ class Nesting:
         axis = len(self.offsets)
         limit, tail = self.options.cut(axis)
         starts, kept = np.empty(len(chosen), np.int64), np.empty(len(chosen) + 1, np.int64)
-        longest = buffers.select_runs(offsets, chosen, limit or _UNLIMITED, tail, starts, kept)
+        longest = buffers.select_runs(offsets, chosen, limit, tail, starts, kept)
         if longest < 0:
             raise corrupt_offsets()
         if longest == limit:
@@ -75,6 +70,7 @@ class Nesting:
     def _append(self, offsets: Array, size: int) -> None:
         axis, options = len(self.offsets), self.options
         self.offsets.append(offsets)
+        self.count = offsets.item(-1)
         if options.axes:
             length = on_axis(options.length, axis)
             if length is not None and size > length:
@@ -132,7 +128,10 @@ class Nesting:
         return self.uncut[axis] if axis in self.uncut else lengths_of(self.offsets[axis])
 
     def targets(self) -> Array:
-        return padded_starts(self.offsets, self.shape, self.options.side)
+        """The cell at which each row of the last axis starts, once all axes have been added."""
+        if self._targets is None:
+            self._targets = padded_starts(self.offsets, self.shape, self.options.side)
+        return self._targets
 
 
 def padded_starts(axes: Sequence[Array], shape: Sequence[int], side: Sequence[str | None]) -> Array:

@@ -13,6 +13,7 @@ from .dtypes import Number, as_number
 
 MAX_BYTES = 8 << 30
 MAX_AXES = 32
+UNLIMITED = 2**63 - 1
 _UNNAMED = ...  # stands for every field that no option names
 
 T = TypeVar("T")
@@ -47,9 +48,11 @@ class Options(NamedTuple):
     # A dtype shared with other columns. Unlike `dtype`, it does not allow rounding.
     common_dtype: torch.dtype | None = None
 
-    def cut(self, axis: int) -> tuple[int | None, bool]:
+    def cut(self, axis: int) -> tuple[int, bool]:
         """The length to which `axis` is cut, and whether its tail is kept."""
-        return on_axis(self.max_length, axis), on_axis(self.keep, axis) == "tail"
+        if not self.max_length:
+            return UNLIMITED, False
+        return on_axis(self.max_length, axis) or UNLIMITED, on_axis(self.keep, axis) == "tail"
 
 
 def on_axis(values: tuple[T | None, ...], axis: int) -> T | None:
@@ -170,6 +173,7 @@ class Settings:
         self.given = given
         self.pads = pads
         self._by_field = {name: value for name, value in given.items() if type(value) is dict}
+        self._named_fields = {key for by_field in self._by_field.values() for key in by_field}
         self._fields: dict[Any, Settings] = {}
         self.names_column = bool(named)
         self._options = None if self._by_field else _resolve(given, pads, named)
@@ -207,7 +211,7 @@ class Settings:
                     )
 
     def for_field(self, key: Any) -> "Settings":
-        if not any(key in by_field for by_field in self._by_field.values()):
+        if key not in self._named_fields:
             key = _UNNAMED
         if key not in self._fields:
             named = {

@@ -11,7 +11,7 @@ from ..devices import move
 from .columns import Column, Packed
 from .nesting import Nesting
 from .options import on_axis
-from .runs import as_words, place_runs, tracks_gradient, word_of
+from .runs import as_words, place_runs, place_words, tracks_gradient, word_of
 from .values import check_fill
 
 
@@ -37,12 +37,12 @@ def pad_column(column: Column) -> tuple[Tensor, Tensor | None]:
 
 def _mask(nesting: Nesting, device: torch.device) -> Tensor:
     # Every row copies its cells from the same run of true values.
-    ones = torch.from_numpy(np.ones(nesting.shape[-1], np.bool_))
+    mask = np.frombuffer(bytearray(b"\1") * nesting.shape[-1], np.uint8)
     if nesting.offsets:
         offsets = nesting.offsets[-1]
         starts = np.zeros(len(offsets) - 1, np.int64)
-        ones = place_runs(ones, starts, offsets, nesting.targets(), nesting.shape)
-    return move(ones, device)
+        mask = place_words(mask, starts, offsets, nesting.targets(), nesting.shape, 0)
+    return move(torch.from_numpy(mask.view(np.bool_)), device)
 
 
 def suits_triton(values: Tensor) -> bool:
@@ -65,7 +65,7 @@ def pad_with_triton(column: Packed) -> tuple[Tensor, Tensor | None]:
         size = nesting.shape[axis + 1]
         offsets = torch.from_numpy(stored) if isinstance(stored, np.ndarray) else stored
         left = on_axis(options.side, axis) == "left"
-        axes.append(triton_pad.Axis(move(offsets, values.device), size, limit or size, tail, left))
+        axes.append(triton_pad.Axis(move(offsets, values.device), size, limit, tail, left))
     words = as_words(values.detach().contiguous())
     out = words.new_empty(nesting.shape + words.shape[1:])
     mask = words.new_empty(nesting.shape, dtype=torch.bool) if options.mask else None

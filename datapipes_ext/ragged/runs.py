@@ -45,7 +45,7 @@ def lengths_of(offsets: Array) -> Array:
 
 def expand(starts: Array, offsets: Array) -> Array:
     """The position of each item, given where its run starts."""
-    positions = np.empty(offsets[-1], np.int64)
+    positions = np.empty(offsets.item(-1), np.int64)
     if not buffers.expand_runs(starts, offsets, positions):
         raise corrupt_offsets()
     return positions
@@ -76,6 +76,16 @@ def _word_of(value: Number, _tells_zeros_apart: str, dtype: torch.dtype) -> Any:
 def empty_words(shape: tuple[int, ...], dtype: torch.dtype) -> Array:
     # NumPy allocates sooner than torch, and asks for huge pages, which spares most page faults.
     return np.empty(shape, TO_NUMPY[_WORDS[dtype.itemsize]])
+
+
+def allocate(
+    shape: tuple[int, ...], dtype: np.dtype[Any], fill: Any, real: int
+) -> tuple[Array, Any]:
+    """An array for `real` values and padding, and the padding still to be written, or None."""
+    # Zeroed memory comes from the fastest fill there is, or free with fresh pages.
+    if type(fill) is int and not fill and 2 * real < math.prod(shape):
+        return np.zeros(shape, dtype), None
+    return np.empty(shape, dtype), fill
 
 
 def tracks_gradient(values: Tensor) -> bool:
@@ -116,22 +126,29 @@ def place_runs(
     """
     if not suits_compiled_loop(values):
         return _place_with_torch(values, starts, offsets, targets, shape, padding)
-    source = host_words(values)
-    out = empty_words(shape + source.shape[1:], values.dtype)
+    dtype = values.dtype
+    fill = word_of(padding, dtype)
+    return from_words(place_words(host_words(values), starts, offsets, targets, shape, fill), dtype)
+
+
+def place_words(
+    source: Array, starts: Array, offsets: Array, targets: Array, shape: tuple[int, ...], fill: Any
+) -> Array:
+    dense = source.shape[1:]
+    width = math.prod(dense)
+    out, fill = allocate(shape + dense, source.dtype, fill, offsets.item(-1) * width)
     if out.size:
-        width = math.prod(source.shape[1:])
-        fill = word_of(padding, values.dtype)
         copy = functools.partial(
             buffers.copy_runs, source.ravel(), starts, offsets, out.ravel(), targets, width, fill
         )
         if not all(in_parallel(copy, len(starts), out.nbytes)):
             raise corrupt_offsets()
-    return from_words(out, values.dtype)
+    return out
 
 
 def gather_runs(values: Tensor, starts: Array, offsets: Array) -> Tensor:
     """The runs of `values`, back to back."""
-    total = int(offsets[-1])
+    total = offsets.item(-1)
     if not suits_compiled_loop(values):
         return take(values, expand(starts, offsets))
     return place_runs(values, starts, offsets, offsets, (total,))

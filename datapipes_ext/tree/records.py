@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..container import Container
+from ..kernels import lists
 from ..places import Attribute, Place, describe, quote
 from .kinds import assemble, attributes
 
@@ -45,13 +46,20 @@ def _holds_container(value: Any) -> bool:
 
 
 def fields(record: Any) -> Mapping[Any, Any]:
-    if isinstance(record, Mapping):
+    if type(record) is dict or isinstance(record, Mapping):
         return record
     if isinstance(record, tuple):
         names = getattr(record, "_fields", None)
         return dict(zip(map(Attribute, names), record, strict=True) if names else enumerate(record))
     names = [field.name for field in dataclasses.fields(record) if hasattr(record, field.name)]
     return {Attribute(name): getattr(record, name) for name in names}
+
+
+def by_name(names: list[Any], columns: list[Any]) -> dict[Any, Any]:
+    named = dict(zip(names, columns, strict=True))
+    if len(named) != len(names):
+        raise ValueError(f"Column names must be unique, got {names}.")
+    return named
 
 
 def with_fields(like: Any, values: dict[Any, Any]) -> Any:
@@ -80,11 +88,9 @@ def transpose(rows: list[Any], like: Any, place: Place) -> dict[Any, list[Any]]:
     """Turn rows that have the fields of `like` into a list for each field."""
     cls = type(like)
     keys = fields(like).keys()
-    if cls in (dict, tuple) and all(type(row) is cls and len(row) == len(keys) for row in rows):
-        try:
-            return {key: [row[key] for row in rows] for key in keys}
-        except KeyError:
-            pass  # the checks below find the row
+    cells = lists.read_fields(rows, cls, list(keys)) if cls in (dict, tuple) else None
+    if cells is not None:
+        return dict(zip(keys, cells, strict=True))
     checked = [_fields_like(like, row, place, index) for index, row in enumerate(rows)]
     return {key: [row[key] for row in checked] for key in keys}
 

@@ -24,7 +24,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     An object that occurs twice is visited once, and is one object in the result too.
     """
     try:
-        return _map(function, [tree], None, {}, [])[0]
+        return _map(function, [tree], None, {})[0]
     except _Cycle as cycle:
         raise ValueError(
             f"{spell(*reversed(cycle.keys))} is a container that contains itself, "
@@ -37,7 +37,6 @@ def _map(
     nodes: Iterable[Any],
     parent: Any,
     results: dict[int, Any],
-    alive: list[Any],
 ) -> list[Any]:
     mapped: list[Any] = []
     try:
@@ -47,18 +46,18 @@ def _map(
                 mapped.append(node)
                 continue
             identity = id(node)
-            if identity not in results:
-                alive.append(node)  # or its id could be reused
-                kind = None if cls is Tensor else kind_of(cls)
-                if kind is None:
-                    results[identity] = function(node)
+            if identity in results:
+                result = results[identity][0]
+                if result is _WALKING:
+                    raise _Cycle
+            else:
+                if cls is Tensor or (kind := kind_of(cls)) is None:
+                    result = function(node)
                 else:
-                    results[identity] = _WALKING
-                    children = _map(function, kind.children(node), node, results, alive)
-                    results[identity] = kind.rebuild(node, children)
-            elif results[identity] is _WALKING:
-                raise _Cycle
-            mapped.append(results[identity])
+                    results[identity] = _WALKING, node
+                    result = kind.rebuild(node, _map(function, kind.children(node), node, results))
+                results[identity] = result, node  # holding the node keeps its id from reuse
+            mapped.append(result)
     except _Cycle as cycle:
         if parent is not None:
             cycle.keys.append(_key_at(parent, len(mapped)))

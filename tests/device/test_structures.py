@@ -284,4 +284,4 @@ def test_a_forked_worker_is_told_where_the_move_belongs(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
     with pytest.raises(RuntimeError, match="main process, after the loader"):
-        dx.to_device(X, "cuda")
+        dx.ToDevice("cuda")(X)

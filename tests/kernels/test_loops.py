@@ -72,7 +72,7 @@ def test_write_numbers_writes_everything_or_names_what_it_refused(lists, rows):
     size = lists.measure(rows, offsets)
     out = np.full(len(rows) * size, 99, np.int8)
     refused = lists.write_numbers(
-        rows, offsets, np.arange(len(rows)) * size, out, -1, 7, -128, 127, 0.0
+        rows, offsets, 99, False, np.arange(len(rows)) * size, out, -1, 7, -128, 127, 0.0
     )
     items = [7 if item is None else item for item in lists.flatten(rows)]
     bad = [type(item) for item in items if not isinstance(item, int) or not -128 <= item <= 127]
@@ -85,7 +85,9 @@ def test_write_numbers_writes_everything_or_names_what_it_refused(lists, rows):
 @both_lists
 @pytest.mark.parametrize("row", [[], [1, 2, 3]])
 def test_write_numbers_notices_a_row_that_has_changed(lists, row):
-    assert lists.write_numbers([row], array([0, 2]), array([0]), array([0, 0]), 0, None, 0, 9, 0.0)
+    assert lists.write_numbers(
+        [row], array([0, 2]), 9, False, array([0]), array([0, 0]), 0, None, 0, 9, 0.0
+    )
 
 
 @both_buffers

@@ -1,5 +1,6 @@
 """Concatenating tensors and NumPy arrays, one dtype at a time."""
 
+import contextlib
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -41,8 +42,11 @@ def group_arrays(
     Array i, which lies at `depth` in the nesting, supplies ``lengths[i]`` items from
     ``starts[i]`` on.
     """
-    count = nesting.count
-    present = range(len(arrays)) if lengths.all() else np.flatnonzero(lengths).tolist()
+    present = (
+        range(len(arrays))
+        if np.count_nonzero(lengths) == len(arrays)
+        else np.flatnonzero(lengths).tolist()
+    )
     if not present:
         empties = {_dtype_of(array) for array in arrays if array is not None}
         devices: list[Any] = [array.device for array in arrays if isinstance(array, Tensor)] or [
@@ -53,6 +57,14 @@ def group_arrays(
         ], None
     filled = arrays if len(present) == len(arrays) else [arrays[index] for index in present]
     types = set(map(type, filled))
+    count = nesting.count
+    is_whole = len(filled) == len(arrays) or lengths.sum() == count
+    if types in ({Tensor}, {np.ndarray}) and is_whole and len(set(map(_dtype, filled))) == 1:
+        # torch.cat objects to mixed layouts and devices, which saves asking each tensor.
+        with contextlib.suppress(RuntimeError):
+            values = _join(filled, ragged, (count, *dense))
+            if values.layout is torch.strided and not values.is_meta:
+                return [Group(values)], None
     if any(issubclass(cls, Tensor) for cls in types):
         filled = check_tensors(filled, nesting, lambda index: nesting.path(present[index], depth))
     nulls = None
@@ -63,8 +75,6 @@ def group_arrays(
                 span = nulls[starts[index] : starts[index] + lengths[index]]
                 span[...] = np.ma.getmaskarray(array).reshape(span.shape)
         filled = [array.filled(0) if np.ma.isMaskedArray(array) else array for array in filled]
-    if len(set(map(_dtype, filled))) == 1 and lengths.sum() == count:
-        return [Group(_join(filled, ragged, (count, *dense)))], nulls
     by_dtype: dict[Any, list[int]] = {}
     for index, array in enumerate(filled):
         by_dtype.setdefault(array.dtype, []).append(index)

@@ -60,7 +60,8 @@ class Blocks(Column):
 
     def _cut(self, axis: int) -> None:
         limit, tail = self.nesting.options.cut(self.depth + axis)
-        kept = (slice(None),) * axis + (slice(-(limit or 0), None) if tail else slice(limit),)
+        kept: Any = slice(-limit, None) if tail else slice(limit)
+        kept = (slice(None),) * axis + (kept,) if axis else kept
         too_long = np.flatnonzero(self.shapes[:, axis] > limit)
         self.shapes[too_long, axis] = limit
         for index in too_long.tolist():
@@ -105,7 +106,9 @@ class Blocks(Column):
         unused = np.ones(len(cells), np.bool_)
         unused[slots] = False
         cells[unused] = fill
-        left = [on_axis(options.side, axis) == "left" for axis in range(depth, out.ndim - 1)]
+        left = [
+            on_axis(options.side, axis) == "left" for axis in range(depth, len(nesting.offsets))
+        ]
         pairs = list(zip(slots.tolist(), filled.tolist(), strict=True))
 
         def write(first: int, last: int) -> None:
@@ -125,14 +128,20 @@ def _plain_dtype(block: Any) -> torch.dtype | None:
 
 
 def _write_block(cell: Array, block: Any, left: Sequence[bool], fill: Any) -> None:
-    if isinstance(block, Tensor):
-        block = host_words(block)
+    block = host_words(block) if isinstance(block, Tensor) else block.view(cell.dtype)
+    if len(left) == 1:
+        gap = len(cell) - len(block)
+        real, rest = (
+            (cell[gap:], cell[:gap]) if left[0] else (cell[: len(block)], cell[len(block) :])
+        )
+        real[...], rest[...] = block, fill
+        return
     inside: tuple[slice, ...] = ()
-    for size, length, on_left in zip(cell.shape, block.shape, left, strict=True):
+    for size, length, on_left in zip(cell.shape, block.shape, left, strict=False):
         if length < size:
             cell[(*inside, slice(size - length) if on_left else slice(length, None))] = fill
         inside += (slice(size - length, None) if on_left else slice(length),)
-    cell[inside] = block.view(cell.dtype)
+    cell[inside] = block
 
 
 def _shapes(nesting: Nesting, blocks: list[Any], rank: int) -> Array:

@@ -14,7 +14,7 @@ from ..runs import lengths_of, offsets_of
 from .arrays import wrong_rank
 from .blocks import Blocks
 from .nodes import AXES, PYTHON_NUMBERS, Nodes, is_array, is_number, not_a_number
-from .numbers import Numbers
+from .numbers import Numbers, cut_rows
 
 _MANY_ROWS = 1 << 20
 
@@ -24,7 +24,9 @@ def read_lists(samples: list[Any], nesting: Nesting, nodes: Nodes) -> Column:
     rank = -1
     while type(leaf) is list and leaf and rank < MAX_AXES - 1:
         leaf, rank = leaf[0], rank + 1
-    if type(leaf) not in PYTHON_NUMBERS:
+    if type(leaf) is Tensor and not leaf.is_nested and leaf.numel():
+        rank += leaf.ndim
+    elif type(leaf) not in PYTHON_NUMBERS:
         leaf, rank = nodes.first_leaf(samples, nesting)
     options = nesting.options
     if leaf is None:
@@ -42,13 +44,19 @@ def read_lists(samples: list[Any], nesting: Nesting, nodes: Nodes) -> Column:
         else:
             blocks = _as_blocks(level, nodes)
             if blocks is not None:
-                return Blocks(nesting, blocks, rank - axis)
+                try:
+                    return Blocks(nesting, blocks, rank - axis)
+                except RuntimeError:
+                    # A strided nested tensor has the type of any other, but no shape.
+                    if not any(getattr(block, "is_nested", False) for block in blocks):
+                        raise
             level = _as_rows(level, rank - axis, nesting, nodes)
             offsets = offsets_of(np.fromiter(map(len, level), np.int64, len(level)))
             starts = nesting.add(offsets)
         levels.append((level, offsets))
-        if starts is not None:
-            level = _cut(level, nesting)
+        # The compiled loop cuts the innermost lists as it reads them.
+        if starts is not None and (longest < 0 or axis < rank - 1):
+            level = cut_rows(level, nesting)
         if longest < 0:
             nesting.check_size(_least_itemsize(nesting))
             # In the last axis arrays stay whole, and are joined with the numbers later.
@@ -57,13 +65,6 @@ def read_lists(samples: list[Any], nesting: Nesting, nodes: Nodes) -> Column:
     if not rank:
         levels, level = [([samples], np.array([0, len(level)]))], [level]
     return Numbers(nesting, level, type(leaf), nodes, levels)
-
-
-def _cut(rows: list[Any], nesting: Nesting) -> list[Any]:
-    limit, tail = nesting.options.cut(len(nesting.offsets) - 1)
-    limit = limit or 0
-    kept = slice(-limit, None) if tail else slice(limit)
-    return [row[kept] if len(row) > limit else row for row in rows]
 
 
 def _least_itemsize(nesting: Nesting) -> int:
@@ -81,7 +82,7 @@ def _check_before_descending(rows: list[Any], axes_left: int, nesting: Nesting) 
     while nesting.options.pads and len(deeper) < axes_left:
         row = max((child for child in row if type(child) in AXES), key=len, default=())
         limit, tail = nesting.options.cut(len(nesting.offsets) + len(deeper))
-        row = row[-limit:] if limit and tail else row[:limit]
+        row = row[-limit:] if tail else row[:limit]
         deeper.append(len(row))
     nesting.check_size(_least_itemsize(nesting), deeper)
 
@@ -89,7 +90,7 @@ def _check_before_descending(rows: list[Any], axes_left: int, nesting: Nesting) 
 def _as_blocks(level: list[Any], nodes: Nodes) -> list[Any] | None:
     """The level as arrays and None, unless it has lists with items, or numbers."""
     types = set(map(type, level))
-    if types == {Tensor} and not any(node.is_nested for node in level):
+    if types == {Tensor}:
         return level
     if types == {np.ndarray} and all(map(is_numeric, {node.dtype for node in level})):
         return level

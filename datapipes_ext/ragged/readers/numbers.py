@@ -14,7 +14,8 @@ from .. import dtypes
 from ..columns import Column, Packed
 from ..dtypes import TO_NUMPY, Array, Number
 from ..nesting import Nesting
-from ..runs import lengths_of
+from ..options import UNLIMITED
+from ..runs import allocate, lengths_of
 from ..values import Group, choose_dtype, unify
 from .arrays import check_tensors, group_arrays
 from .nodes import AXES, Nodes, is_array, is_number, not_a_number
@@ -26,10 +27,7 @@ _WIDEST: dict[type, torch.dtype] = {
     float: torch.float64,
     complex: torch.complex128,
 }
-_WRITTEN_DIRECTLY = frozenset(
-    {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
-    | {torch.float32, torch.float64}
-)
+_WRITTEN_DIRECTLY = dtypes.COMPILED_DTYPES | {torch.bool}
 
 
 class Numbers(Column):
@@ -79,15 +77,20 @@ class Numbers(Column):
         nesting, kind = self.nesting, self.first_type
         options = nesting.options
         offsets = nesting.offsets[-1] if nesting.offsets else self.levels[0][1]
+        limit, tail = (
+            options.cut(len(nesting.offsets) - 1) if nesting.offsets else (UNLIMITED, False)
+        )
         while kind in _KINDS:
             dtype, asked = choose_dtype(nesting, (dtypes.python_dtype(kind),), python=True)
             direct = dtype in _WRITTEN_DIRECTLY
             padding = options.padding if padded else 0
-            if not (direct or (asked and not padded)) or not dtypes.holds(dtype, padding):
+            if not (direct or (asked and not padded)) or (
+                padding and not dtypes.holds(dtype, padding)
+            ):
                 return None
             nesting.check_size(dtype.itemsize)
             stored = dtype if direct else _WIDEST[kind]
-            out = np.empty(shape, TO_NUMPY[stored])
+            out, fill = allocate(shape, TO_NUMPY[stored], padding, nesting.count)
             null = options.fill_null
             if null is not None:
                 null = _plain(null, stored) if dtypes.holds(dtype, null) else None
@@ -95,9 +98,11 @@ class Numbers(Column):
                 refused = lists.write_numbers(
                     self.rows,
                     offsets,
+                    limit,
+                    tail,
                     nesting.targets() if padded else offsets,
                     (out.view(np.uint8) if stored is torch.bool else out).ravel(),
-                    _plain(padding, stored),
+                    fill if type(fill) is int or fill is None else _plain(fill, stored),
                     null,
                     *_accepted(kind, stored, asked and direct),
                 )
@@ -111,7 +116,8 @@ class Numbers(Column):
         return None
 
     def _sort(self) -> tuple[list[Group], Tensor | None]:
-        nesting, rows = self.nesting, self.rows
+        nesting = self.nesting
+        rows = cut_rows(self.rows, nesting) if nesting.offsets else self.rows
         nesting.check_size(1)
         offsets = nesting.offsets[-1] if nesting.offsets else self.levels[0][1]
         if nesting.count != sum(map(len, rows)):
@@ -153,17 +159,23 @@ class Numbers(Column):
             items = check_tensors(items, nesting, lambda i: nesting.path(int(positions[i])))
             return [Group(torch.stack(items), positions)]
         if isinstance(first, np.generic | np.ndarray):
-            return [Group(dtypes.from_numpy(np.array(items, first.dtype)), positions)]
+            return [
+                Group(dtypes.from_numpy(np.fromiter(items, first.dtype, len(items))), positions)
+            ]
         for kind in (bool, float, complex):
             if isinstance(first, kind):
-                values = np.array(items, TO_NUMPY[_WIDEST[kind]])
+                values = np.fromiter(items, TO_NUMPY[_WIDEST[kind]], len(items))
                 return [Group(torch.from_numpy(values), positions, kind)]
-        return self._integers(list(map(operator.index, items)), positions)
+        return self._integers(
+            items if type(first) is int else [*map(operator.index, items)], positions
+        )
 
     def _integers(self, items: list[int], positions: Array) -> list[Group]:
         """Convert Python ints, which may be of any size."""
         try:
-            return [Group(torch.from_numpy(np.array(items, np.int64)), positions, int)]
+            return [
+                Group(torch.from_numpy(np.fromiter(items, np.int64, len(items))), positions, int)
+            ]
         except OverflowError:
             pass
         asked = self.nesting.options.dtype
@@ -190,6 +202,13 @@ class Numbers(Column):
         ]
 
 
+def cut_rows(rows: list[Any], nesting: Nesting) -> list[Any]:
+    """Cut the rows of the last axis that `nesting` has."""
+    limit, tail = nesting.options.cut(len(nesting.offsets) - 1)
+    kept = slice(-limit, None) if tail else slice(limit)
+    return [row[kept] if len(row) > limit else row for row in rows]
+
+
 def _by_type(
     items: list[Any], positions: Array, nodes: Nodes
 ) -> dict[Any, tuple[list[Any], Array]]:
@@ -208,7 +227,7 @@ def _plain(value: Number, dtype: torch.dtype) -> Number:
     """A value that `dtype` holds, as the Python type that the loop takes for it."""
     if dtype.is_floating_point:
         return float(value.real)
-    return bool(value) if dtype is torch.bool else int(value.real)
+    return int(value.real)
 
 
 @functools.cache
