@@ -5,9 +5,9 @@ import sys
 
 import torch
 
-from .harness import HEADER, measure
+from .harness import HEADER, Figure, measure
 
-SUITES = ["lists", "arrays", "options", "embedding", "pipes"]
+SUITES = ["lists", "arrays", "options", "embedding", "pipes", "tables", "workers"]
 
 
 def main(selection):
@@ -17,7 +17,9 @@ def main(selection):
         suite = importlib.import_module(f"benchmarks.{name}")
         print(f"\n### {suite.__doc__.splitlines()[0].rstrip('.')}\n\n{HEADER}")
         for case in suite.cases():
-            if words in case.name:
+            if isinstance(case, Figure):
+                print(case.row(), flush=True)
+            elif words in case.name:
                 for result in measure(case):
                     print(result.row(), flush=True)
 

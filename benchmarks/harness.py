@@ -47,6 +47,19 @@ class Result:
         return f"| {' | '.join(cells)} | {self.ratio:.2f}x | {target} |"
 
 
+@dataclasses.dataclass
+class Figure:
+    """A measurement that is not a race against a peer."""
+
+    name: str
+    value: str
+    target: str
+    met: bool
+
+    def row(self):
+        return f"| {self.name} | {self.value} | | | | {self.target}{', missed' * (not self.met)} |"
+
+
 HEADER = "| Work | Ours | Peer | Theirs | Ratio | Target |\n|---|--:|---|--:|--:|---|"
 
 

@@ -49,14 +49,15 @@ class Place(NamedTuple):
 
     before: tuple[Any, ...] = ()
     after: tuple[Any, ...] = ()
+    first_row: int = 0  # if the column is a part of a longer one
 
     def field(self, key: Any, *, from_rows: bool) -> "Place":
         if from_rows:
-            return _new(Place, (self.before, (*self.after, key)))
-        return _new(Place, ((*self.before, key), self.after))
+            return _new(Place, (self.before, (*self.after, key), self.first_row))
+        return _new(Place, ((*self.before, key), self.after, self.first_row))
 
     def at(self, row: int, *inner: int) -> str:
-        return spell(*self.before, row, *self.after, *inner)
+        return spell(*self.before, self.first_row + row, *self.after, *inner)
 
     @property
     def keys(self) -> tuple[Any, ...]:

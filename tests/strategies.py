@@ -1,3 +1,5 @@
+import re
+
 import torch
 from hypothesis import strategies as st
 
@@ -34,3 +36,13 @@ def axis_options(draw, depth):
         "multiple_of": per_axis(st.integers(1, 3)),
     }
     return draw(st.fixed_dictionaries({}, optional=optional))
+
+
+ALL_DTYPES = [
+    getattr(torch, name)
+    for name in re.findall(
+        r"\w+",
+        """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float8_e4m3fn float8_e5m2
+        float16 bfloat16 float32 float64 complex32 complex64 complex128""",
+    )
+]

@@ -1,5 +1,6 @@
 """The datapipes. Importing this registers their names; nothing else imports torch's datapipes."""
 
+from .batching import BucketBySizeIterDataPipe, SampleBatchesIterDataPipe
 from .device import ToDeviceIterDataPipe, ToDeviceMapDataPipe
 from .registry import register
 from .transforms import (
@@ -15,10 +16,12 @@ from .unzip_map import unzip_map
 from .wrappers import as_datapipe
 
 __all__ = [
+    "BucketBySizeIterDataPipe",
     "PackNestedIterDataPipe",
     "PackNestedMapDataPipe",
     "PadNestedIterDataPipe",
     "PadNestedMapDataPipe",
+    "SampleBatchesIterDataPipe",
     "ToDeviceIterDataPipe",
     "ToDeviceMapDataPipe",
     "ToMultiEmbeddingIterDataPipe",
@@ -35,5 +38,7 @@ register(
         "to_multi_embedding": (ToMultiEmbeddingIterDataPipe, ToMultiEmbeddingMapDataPipe),
         "to_device": (ToDeviceIterDataPipe, ToDeviceMapDataPipe),
         "unzip": (unzip_iter, unzip_map),
+        "sample_batches": (None, SampleBatchesIterDataPipe),
+        "bucket_by_size": (BucketBySizeIterDataPipe, BucketBySizeIterDataPipe),
     }
 )

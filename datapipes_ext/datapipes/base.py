@@ -46,3 +46,10 @@ def _read_until_index_error(pipe: MapDataPipe[T]) -> Iterator[T]:
             return
         yield item
         index += 1
+
+
+def share_state(pipe: Any, source: Any) -> None:
+    """Give `pipe` the state methods that `source` has, and only those, as loaders test for them."""
+    for name in ("state_dict", "load_state_dict", "set_epoch"):
+        if hasattr(source, name):
+            setattr(pipe, name, getattr(source, name))

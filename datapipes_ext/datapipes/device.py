@@ -1,5 +1,6 @@
 """The `to_device` datapipes."""
 
+import contextlib
 import weakref
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -12,7 +13,7 @@ from ..device.target import Target
 from ..device.transfer import move_batch
 from ..devices import DeviceLike
 from ..ragged.options import check_count
-from .base import Transient, read_in_order
+from .base import Hidden, Transient, read_in_order
 
 
 class _ToDevice:
@@ -40,15 +41,48 @@ class ToDeviceIterDataPipe(_ToDevice, IterDataPipe[Any]):
     On CUDA a thread keeps the next `prefetch` batches in flight on a side stream.
     """
 
-    _running: Transient[weakref.ref[Generator[Any, None, None]]] = Transient(None)
+    def __init__(self, source: Any, /, *args: Any, **options: Any) -> None:
+        super().__init__(source, *args, **options)
+        self._running: Transient[weakref.ref[Generator[Any, None, None]]] = Transient(None)
+        self._delivered: Transient[dict[str, Any]] = Transient(None)
+        if hasattr(source, "load_state_dict"):
+            self.state_dict, self.load_state_dict = self._state_dict, self._load_state_dict
+        if hasattr(source, "set_epoch"):
+            self.set_epoch = self._set_epoch
 
     def __iter__(self) -> Iterator[Any]:
-        # The thread of an abandoned epoch must not go on reading from upstream.
-        if (running := self._running.value) and (previous := running()):
-            previous.close()
-        batches = move_batches(self.upstream, self.target, self.prefetch)
-        self._running = Transient(weakref.ref(batches))
+        self._stop()
+        batches = self._move(iter(self.upstream))
+        self._running.value = weakref.ref(batches)
         return batches
+
+    def _move(self, source: Iterator[Any]) -> Generator[Any, None, None]:
+        # Upstream runs ahead, so its state travels with each batch.
+        state = getattr(self.upstream, "state_dict", lambda: None)
+        self._delivered.value = state()
+        pairs = ((batch, Hidden(state())) for batch in source)
+        with contextlib.closing(move_batches(pairs, self.target, self.prefetch)) as moved:
+            for batch, delivered in moved:
+                self._delivered.value = delivered.value
+                yield batch
+        self._delivered.value = None
+
+    def _stop(self) -> None:
+        """End an abandoned epoch, whose thread must not go on reading from upstream."""
+        if (running := self._running.value) and (batches := running()):
+            batches.close()
+        self._delivered.value = None
+
+    def _state_dict(self) -> Any:
+        return self._delivered.value or self.upstream.state_dict()
+
+    def _load_state_dict(self, state: Any) -> None:
+        self._stop()
+        self.upstream.load_state_dict(state)
+
+    def _set_epoch(self, epoch: int) -> None:
+        self._stop()
+        self.upstream.set_epoch(epoch)
 
 
 class ToDeviceMapDataPipe(_ToDevice, MapDataPipe[Any]):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch.utils.data import IterDataPipe, MapDataPipe
 
 from ..stages import PackNested, PadNested, ToMultiEmbedding
-from .base import read_in_order
+from .base import read_in_order, share_state
 
 
 class _Transform:
@@ -21,9 +21,12 @@ class _Transform:
 
 
 class IterTransform(_Transform, IterDataPipe[Any]):
+    def __init__(self, source: Any, /, *args: Any, **options: Any) -> None:
+        super().__init__(source, *args, **options)
+        share_state(self, source)
+
     def __iter__(self) -> Iterator[Any]:
-        for batch in self.upstream:
-            yield self.stage(batch)
+        return (self.stage(batch) for batch in self.upstream)
 
 
 class MapTransform(_Transform, MapDataPipe[Any]):

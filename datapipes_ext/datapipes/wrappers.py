@@ -1,13 +1,18 @@
 """`as_datapipe`: any source of samples as a datapipe."""
 
+import importlib
 import operator
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset, IterDataPipe, MapDataPipe
 
 from ..places import describe
+from ..sources.epochs import Shard
+from ..sources.sampler import read_row
 from .base import Hidden, read_in_order
+from .seekable import shard_from_torch
 
 
 class MapSource(MapDataPipe[Any]):
@@ -37,27 +42,24 @@ class MapSource(MapDataPipe[Any]):
         return read_in_order(self)
 
 
-def read_row(source: Any, index: Any) -> Any:
-    """Read at a valid index, where an `IndexError` is a fault and must not pass for the end."""
-    try:
-        return source[index]
-    except IndexError as error:
-        raise RuntimeError(
-            f"{type(source).__name__} raised IndexError for its own row {index}: {error}"
-        ) from error
-
-
 class IterSource(IterDataPipe[Any]):
-    def __init__(self, source: Iterable[Any]) -> None:
+    def __init__(self, source: Any) -> None:
         self.data = Hidden(source)
         self.started = False
 
     def __len__(self) -> int:
-        return len(self.data.value)  # type: ignore[arg-type]
+        return len(self.data.value)
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.data.value, "set_epoch"):
+            self.data.value.set_epoch(epoch)
+
+    def _source(self) -> Any:
+        return self.data.value
 
     def __iter__(self) -> Iterator[Any]:
-        source = self.data.value
-        iterator = iter(source)
+        source = self._source()
+        iterator: Iterator[Any] = iter(source)
         if iterator is source and self.started and not isinstance(source, IterableDataset):
             raise RuntimeError(
                 f"This pipe wraps a {type(source).__name__}, which can be read only once. For "
@@ -67,7 +69,31 @@ class IterSource(IterDataPipe[Any]):
         return iterator
 
 
-def as_datapipe(source: Any) -> Any:
+class ShardedIterSource(IterSource):
+    """A dataset that shards itself. The hook makes torch refuse to shard it a second time."""
+
+    shard = Shard()
+
+    def apply_sharding(self, num_of_instances: int, instance_id: int) -> None:
+        self.shard = shard_from_torch(num_of_instances, instance_id)
+
+    def _source(self) -> Any:
+        source: Any = self.data.value
+        # Hugging Face's streams find their worker, but not their rank.
+        if self.shard.ranks == 1 or not _is_hugging_face_stream(source) or source._distributed:
+            return source
+        split_by_rank = importlib.import_module("datasets.distributed").split_dataset_by_node
+        share = split_by_rank(source, self.shard.rank, self.shard.ranks)
+        share.set_epoch(source.epoch)
+        return share
+
+
+def _is_hugging_face_stream(source: Any) -> bool:
+    datasets = sys.modules.get("datasets")
+    return datasets is not None and isinstance(source, datasets.IterableDataset)
+
+
+def as_datapipe(source: Any, *, sharded: bool = False) -> Any:
     """Wrap a dataset, a sequence or an iterable, without copying it.
 
     >>> [batch.tolist() for batch in as_datapipe([[1], [2, 3], [4]]).batch(2).pad_nested()]
@@ -76,7 +102,13 @@ def as_datapipe(source: Any) -> Any:
     What has rows by index gives a map-style pipe; an `IterableDataset`, a `DataLoader` or any
     other iterable gives an iter-style one. An `IndexError` from a valid index becomes a
     `RuntimeError`, since torch's ``batch`` would drop those rows silently.
+
+    Args:
+        sharded: say that an iterable gives each worker and rank its own rows, so that `Loader`
+            asks for no ``sharding_filter``. A streaming Hugging Face dataset needs neither.
     """
+    if sharded or _is_hugging_face_stream(source):
+        return ShardedIterSource(source)
     if isinstance(source, IterDataPipe):
         return source
     if isinstance(source, IterableDataset):

@@ -3,9 +3,11 @@
 import functools
 import warnings
 
-from . import buffers, lists
+from . import batching, buffers, lists
 
-COMPILED: bool = not any(str(module.__file__).endswith(".py") for module in (buffers, lists))
+COMPILED: bool = not any(
+    str(module.__file__).endswith(".py") for module in (batching, buffers, lists)
+)
 
 
 @functools.cache

@@ -15,7 +15,7 @@ class Column:
     nesting: Nesting
 
     def pack(self) -> "Packed":
-        """The column as one tensor of its final dtype, with no nulls."""
+        """The column as one tensor of its final dtype, with nulls only if it keeps them."""
         raise NotImplementedError
 
     def pad_directly(self) -> Tensor | None:
@@ -43,6 +43,13 @@ class Packed(Column):
         # These describe `values` before any cut, and may be on its device already.
         self.stored_offsets = nesting.offsets if stored_offsets is None else stored_offsets
 
+    @classmethod
+    def join(cls, nesting: Nesting, groups: Sequence[Group], nulls: Tensor | None) -> "Packed":
+        travels = nesting.options.keeps_nulls and nesting.options.fill_null is None
+        values = unify(nesting, groups, None if travels else nulls)
+        nesting.check_size(values.itemsize, values.shape[1:])
+        return cls(nesting, values, None, nulls if travels else None)
+
     def compact(self) -> "Packed":
         """The column without the values that were cut."""
         if self.starts is None:
@@ -59,5 +66,6 @@ class Packed(Column):
             return self
         # Checks must not see what was cut; on an accelerator only nulls are checked.
         column = self.compact() if self.values.is_cpu or self.nulls is not None else self
-        values = unify(nesting, [Group(column.values)], column.nulls)
-        return Packed(nesting, values, column.starts, None, column.stored_offsets)
+        packed = Packed.join(nesting, [Group(column.values)], column.nulls)
+        packed.starts, packed.stored_offsets = column.starts, column.stored_offsets
+        return packed

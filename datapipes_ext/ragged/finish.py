@@ -36,12 +36,10 @@ def finish(column: Column, given: Any) -> Any:
 
 def _finish_packed(column: Column, given: Any) -> Any:
     options = column.nesting.options
-    # The nulls of a Ragged travel on, until fill_null settles them.
-    nulls = None
-    if isinstance(column, Packed) and isinstance(given, Ragged) and options.fill_null is None:
-        column = column.compact()
-        nulls, column.nulls = column.nulls, None
+    if isinstance(given, Ragged) and given.nulls is not None:
+        column.nesting.options = options._replace(keeps_nulls=True)
     packed = column.pack().compact()
+    nulls = packed.nulls
     nesting = packed.nesting
     values = move(_owned(packed.values, column, given), options.device)
     _check_rank(nesting, len(nesting.offsets) + values.ndim)

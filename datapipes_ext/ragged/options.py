@@ -45,6 +45,7 @@ class Options(NamedTuple):
     axes: int = 0
     required_axes: int = 0
     pads: bool = True
+    keeps_nulls: bool = False
     # A dtype shared with other columns. Unlike `dtype`, it does not allow rounding.
     common_dtype: torch.dtype | None = None
 
@@ -166,6 +167,11 @@ def check_count(label: str, value: Any, lowest: int = 0) -> int:
     return _explained(_integer(lowest), label, value)
 
 
+def check_seed(seed: Any) -> int:
+    """A seed of up to 64 bits, as an int64."""
+    return (_explained(_integer(-(2**63), 2**64 - 1), "seed", seed) + 2**63) % 2**64 - 2**63
+
+
 class Settings:
     """Checked options for a batch, or for one field of it, each plain or a dict by field."""
 
@@ -244,4 +250,6 @@ def _resolve(given: dict[str, Any], pads: bool, named: Collection[str]) -> Optio
     )
 
 
+# Packs data of any size as it is, for a table or a report.
+AS_IT_IS = Settings({"keeps_nulls": True, "max_bytes": UNLIMITED}, False, ())
 _PLAIN = {pads: Settings({}, pads, ()) for pads in (False, True)}

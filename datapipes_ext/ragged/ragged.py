@@ -109,7 +109,10 @@ class Ragged(Container):
 
     def _row(self, row: int) -> Any:
         if not self.offsets:
-            return None if self.nulls is not None and self.nulls[row].all() else self.values[row]
+            if self.nulls is None or not self.nulls[row].any():
+                return self.values[row]
+            dense = self.values.ndim > 1
+            return self._of(self.values[row], self._offsets, self.nulls[row]) if dense else None
         outer, *inner = self._offsets.arrays()
         part = self._narrow(inner, int(outer[row]), int(outer[row + 1]))
         return part if inner or (part.nulls is not None and part.nulls.any()) else part.values

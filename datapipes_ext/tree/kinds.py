@@ -29,6 +29,11 @@ class Kind(NamedTuple):
     keys: Callable[[Any], Iterable[Any]] | None = None
 
 
+def is_tensordict(cls: type) -> bool:
+    tensordict = sys.modules.get("tensordict")
+    return tensordict is not None and bool(tensordict.is_tensor_collection(cls))
+
+
 def has_to_method(cls: type) -> bool:
     return callable(getattr(cls, "to", None))
 
@@ -42,8 +47,7 @@ def kind_of(cls: type) -> Kind | None:
         return Kind(cls._tensors, cls._with_tensors)
     if issubclass(cls, PackedSequence):
         return _PACKED_SEQUENCE
-    tensordict = sys.modules.get("tensordict")
-    if tensordict and tensordict.is_tensor_collection(cls):
+    if is_tensordict(cls):
         return _TENSORDICT
     # The `to` of Hugging Face's mappings works in place and cannot cast, so they are walked.
     if has_to_method(cls) and not (issubclass(cls, Mapping) and _moves_like_transformers(cls)):

@@ -3,14 +3,17 @@
 import copy
 import dataclasses
 import functools
+import sys
 from collections import UserDict
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
 from ..container import Container
 from ..kernels import lists
 from ..places import Attribute, Place, describe, quote
-from .kinds import assemble, attributes
+from .kinds import assemble, attributes, is_tensordict
 
 
 class ColumnTuple(tuple[Any, ...]):
@@ -46,8 +49,11 @@ def _holds_container(value: Any) -> bool:
 
 
 def fields(record: Any) -> Mapping[Any, Any]:
-    if type(record) is dict or isinstance(record, Mapping):
+    if type(record) is dict:
         return record
+    if isinstance(record, Mapping):
+        # A TensorDict iterates over its rows, and takes an int for a row too.
+        return dict(record.items()) if is_tensordict(type(record)) else record
     if isinstance(record, tuple):
         names = getattr(record, "_fields", None)
         return dict(zip(map(Attribute, names), record, strict=True) if names else enumerate(record))
@@ -74,6 +80,8 @@ def with_fields(like: Any, values: dict[Any, Any]) -> Any:
         new = copy.copy(like)
         new.data = values
         return new
+    if is_tensordict(like.__class__):
+        return _tensordict_of(like, values)
     if isinstance(like, Mapping):
         try:
             return type(like)(values)  # type: ignore[call-arg]
@@ -82,6 +90,13 @@ def with_fields(like: Any, values: dict[Any, Any]) -> Any:
     if isinstance(like, tuple):
         return assemble(like, values.values(), attributes(like))
     return assemble(like, (), attributes(like) | {str(name): new for name, new in values.items()})
+
+
+def _tensordict_of(like: Any, values: dict[Any, Any]) -> Any:
+    if not all(isinstance(v, Tensor) or is_tensordict(type(v)) for v in values.values()):
+        return values  # it would take a Ragged or a list for one opaque value
+    rows = {value.shape[:1] for value in values.values()}
+    return sys.modules["tensordict"].TensorDict(values, rows.pop() if len(rows) == 1 else ())
 
 
 def transpose(rows: list[Any], like: Any, place: Place) -> dict[Any, list[Any]]:

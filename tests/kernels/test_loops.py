@@ -42,7 +42,7 @@ def wild(size):
 def test_the_loops_are_compiled_from_the_current_source():
     assert dx.COMPILED
     if (FOLDER.parents[1] / "pyproject.toml").exists():
-        for module in (kernels.lists, kernels.buffers):
+        for module in (kernels.lists, kernels.buffers, kernels.batching):
             built = Path(module.__file__)
             for suffix in (".py", ".pxd"):
                 source = FOLDER / (built.name.split(".")[0] + suffix)
@@ -144,3 +144,17 @@ def test_corrupt_arrow_offsets_raise(offsets, validity):
     corrupt = pa.Array.from_buffers(pa.list_(pa.int64()), 2, buffers, children=[pa.array([1, 2])])
     with pytest.raises(ValueError, match=r"(?i)offset"):
         dx.pad_nested(corrupt)
+
+
+@pytest.mark.parametrize("batching", [kernels.batching, from_source("batching")])
+@given(st.integers(0, 3), st.data())
+def test_copy_from_chunks_copies_rightly_or_refuses(batching, count, data):
+    pieces = [np.arange(6, dtype=np.uint8), np.arange(10, 14, dtype=np.uint8)]
+    small = st.lists(st.integers(-1, 3), min_size=count, max_size=count).map(array)
+    which, starts, lengths = (data.draw(small | wild(count)) for _ in range(3))
+    out = np.empty(data.draw(st.sampled_from([0, 2, 4, 6])), np.uint8)
+    offsets = np.cumsum([0, *lengths])
+    if batching.copy_from_chunks([*map(batching.Chunk, pieces)], which, starts, offsets, 2, out):
+        runs = zip(which.tolist(), starts.tolist(), lengths.tolist(), strict=True)
+        expected = [pieces[piece][2 * start : 2 * (start + n)] for piece, start, n in runs]
+        assert out.tolist() == [byte for run in expected for byte in run]

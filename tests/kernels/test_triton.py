@@ -14,9 +14,8 @@ import datapipes_ext as dx
 from datapipes_ext.ragged import pad
 
 from .. import reference
-from ..ragged.test_pad_cases import ALL_DTYPES
 from ..reference import assert_same
-from ..strategies import axis_options, batches
+from ..strategies import ALL_DTYPES, axis_options, batches
 
 triton_pad = pytest.importorskip("datapipes_ext.kernels.triton_pad", exc_type=ImportError)
 DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
@@ -72,6 +71,7 @@ def test_padding_is_exact(executor, padding):
 
 def test_it_compiles_for_real_gpus_and_new_shapes_do_not_compile_it_again():
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = str(Path(dx.__file__).parents[1])
     result = subprocess.run(
         [sys.executable, Path(__file__).with_name("compile_ahead_of_time.py")],
         env=environment,

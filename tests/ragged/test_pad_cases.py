@@ -1,7 +1,6 @@
 """Awkward columns, and their right results."""
 
 import math
-import re
 import tracemalloc
 
 import numpy as np
@@ -14,16 +13,9 @@ from torch import tensor
 from datapipes_ext import pack_nested, pad_nested
 
 from ..reference import assert_same
+from ..strategies import ALL_DTYPES
 
 NAN = math.nan
-ALL_DTYPES = [
-    getattr(torch, name)
-    for name in re.findall(
-        r"\w+",
-        """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float8_e4m3fn float8_e5m2
-        float16 bfloat16 float32 float64 complex32 complex64 complex128""",
-    )
-]
 
 
 class Row(list):
@@ -144,7 +136,7 @@ ERRORS = [
     ([[True]], {"padding": -100}, ValueError, "padding=-100"),
     ([tensor([1])], {"padding": NAN}, ValueError, "padding=nan"),
     ([one(1, torch.float16)], {"padding": -1e9}, ValueError, "float16"),
-    ([torch.ones(5000).half()], {"padding": -1e9}, ValueError, "float16"),
+    ([torch.ones(25_000).half()], {"padding": -1e9}, ValueError, "float16"),
     ([[0.5]], {"padding": 2**24 + 1}, ValueError, "padding=16777217"),
     ([[2**24 + 1], [0.5]], {}, ValueError, r"batch\[0\]\[0\]: 16777217"),
     ([[2**24 + 1]], {"padding": NAN}, ValueError, r"batch\[0\]\[0\]"),
@@ -225,7 +217,7 @@ def test_a_cast_never_changes_a_value(form, value, dtype):
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
-@pytest.mark.parametrize("size", [2, 5000])
+@pytest.mark.parametrize("size", [2, 25_000])
 @pytest.mark.parametrize("dtype", ALL_DTYPES)
 def test_every_dense_dtype(dtype, size):
     rows = [torch.zeros(size).to(dtype), torch.zeros(size - 1).to(dtype)]
@@ -241,7 +233,7 @@ def test_negative_zero_is_a_padding_of_its_own():
         assert [pad_nested(rows, zero)[1, 0].signbit() for zero in (0.0, -0.0)] == [False, True]
 
 
-@pytest.mark.parametrize("size", [2, 5000])
+@pytest.mark.parametrize("size", [2, 25_000])
 def test_gradients_flow(size):
     rows = [torch.rand(size, 2, requires_grad=True), torch.rand(1, 1, requires_grad=True)]
     padded = pad_nested(rows, -1, side="left", max_length=size - 1, mask=True)

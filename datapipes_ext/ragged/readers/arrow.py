@@ -24,6 +24,7 @@ _OFFSET_TYPES: dict[type, np.dtype[Any]] = {
 _LIST_TYPES = frozenset(
     {pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType}
 )
+_SAME_THROUGH_NUMPY = (pa.string(), pa.large_string(), *map(pa.timestamp, ("s", "ms", "us")))
 
 
 def from_arrow(data: Any) -> Any:
@@ -37,7 +38,18 @@ def from_arrow(data: Any) -> Any:
         return to_ragged(data)
     if isinstance(kind, pa.StructType):
         return by_name([field.name for field in kind], data.flatten())
-    return data.to_pylist()
+    return to_list(data)
+
+
+def to_list(array: pa.Array | pa.ChunkedArray) -> list[Any]:
+    """`to_pylist`, but through NumPy where that gives the same objects several times sooner."""
+    if isinstance(array, pa.ChunkedArray):
+        return [item for chunk in array.chunks for item in to_list(chunk)]
+    if isinstance(array, pa.DictionaryArray):
+        array = array.dictionary_decode()
+    if array.type in _SAME_THROUGH_NUMPY:
+        return array.to_numpy(zero_copy_only=False).tolist()  # type: ignore[no-any-return]
+    return array.to_pylist()  # type: ignore[no-any-return]
 
 
 def holds_numbers(kind: pa.DataType) -> bool:

@@ -24,11 +24,11 @@ from ..runs import (
     suits_compiled_loop,
     word_of,
 )
-from ..values import check_fill, choose_dtype, unify
+from ..values import check_fill, choose_dtype
 from .arrays import group_arrays, wrong_rank
 
 # From this many elements on, a call for each block costs less than a second copy of it.
-_LARGE_BLOCK = 2048
+_LARGE_BLOCK = 10_000
 
 
 class Blocks(Column):
@@ -79,9 +79,7 @@ class Blocks(Column):
         groups, nulls = group_arrays(
             nesting, self.blocks, offsets, items, self.depth, ragged, self.dense
         )
-        values = unify(nesting, groups, None if nulls is None else torch.from_numpy(nulls))
-        nesting.check_size(values.itemsize, self.dense)
-        return Packed(nesting, values)
+        return Packed.join(nesting, groups, None if nulls is None else torch.from_numpy(nulls))
 
     def pad_directly(self) -> Tensor | None:
         """Copy large CPU blocks straight to their places, writing each byte once."""

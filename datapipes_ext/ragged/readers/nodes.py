@@ -61,9 +61,10 @@ def read_iterator(iterator: Iterator[Any]) -> list[Any]:
 class Nodes:
     """Converts the nodes of one column, each only once, since a generator can't be read again."""
 
-    __slots__ = ("_converted",)
+    __slots__ = ("_converted", "_opens_iterators")
 
-    def __init__(self) -> None:
+    def __init__(self, *, opens_iterators: bool = True) -> None:
+        self._opens_iterators = opens_iterators
         self._converted: dict[int, tuple[Any, Any]] = {}
 
     def plain(self, node: Any) -> Any:
@@ -87,7 +88,7 @@ class Nodes:
             return node.item() if node.ndim == 0 and node.dtype == object else _objects_of(node)
         if isinstance(node, Sequence) and not isinstance(node, TEXT):
             return list(node)
-        if is_iterator(node):
+        if self._opens_iterators and is_iterator(node):
             return read_iterator(node)
         return node
 

@@ -16,7 +16,7 @@ from ..dtypes import TO_NUMPY, Array, Number
 from ..nesting import Nesting
 from ..options import UNLIMITED
 from ..runs import allocate, lengths_of
-from ..values import Group, choose_dtype, unify
+from ..values import Group, choose_dtype
 from .arrays import check_tensors, group_arrays
 from .nodes import AXES, Nodes, is_array, is_number, not_a_number
 
@@ -68,9 +68,7 @@ class Numbers(Column):
         for rows, offsets in self.levels if written is None else ():
             if list(map(len, rows)) != lengths_of(offsets).tolist():
                 raise RuntimeError(f"A list in {nesting.place} changed while it was being read.")
-        values = unify(nesting, groups, nulls)
-        nesting.check_size(values.itemsize)
-        return Packed(nesting, values)
+        return Packed.join(nesting, groups, nulls)
 
     def _write(self, shape: tuple[int, ...], *, padded: bool) -> Group | None:
         """Run the compiled loop. The group has a `python_type` if it still needs its cast."""
@@ -143,7 +141,7 @@ class Numbers(Column):
                 groups += self._groups(items, where)
         if len(groups) == 1 and len(groups[0].values) == nesting.count:
             groups = [groups[0]._replace(positions=None)]
-        return groups, torch.from_numpy(nulls)
+        return groups, torch.from_numpy(nulls) if nulls.any() else None
 
     def _groups(self, items: list[Any], positions: Array) -> list[Group]:
         """Convert items that have one type and dtype."""

@@ -1,0 +1,153 @@
+"""An epoch of shuffled, padded batches from a table."""
+
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+
+import datapipes_ext as dx
+
+from .data import real_file
+from .harness import Case, Figure, Peer, optional
+
+
+def list_columns(rows, columns=8):
+    random = np.random.default_rng(0)
+    table = {}
+    for column in range(columns):
+        offsets = np.cumsum([0, *random.integers(1, 10 * (column + 1), rows)], dtype=np.int32)
+        table[f"c{column}"] = pa.ListArray.from_arrays(
+            offsets, random.integers(0, 1 << 20, offsets[-1])
+        )
+    return pa.table(table)
+
+
+def take_and_scatter(arrow, rows):
+    batch = {}
+    for name, column in zip(arrow.schema.names, arrow.take(rows).columns, strict=True):
+        array = column.chunk(0)
+        lengths, values = np.diff(array.offsets.to_numpy()), array.values.to_numpy()
+        real = np.arange(lengths.max()) < lengths[:, None]
+        padded = np.zeros(real.shape, values.dtype)
+        padded[real] = values
+        batch[name] = torch.from_numpy(padded)
+    return batch
+
+
+def through_datasets(dataset, rows):
+    columns = dataset[rows].items()
+    return {name: pad_sequence([*map(torch.tensor, lists)], True) for name, lists in columns}
+
+
+def last_of(batches):
+    for batch in batches:  # noqa: B007
+        pass
+    return batch
+
+
+def epoch_case(name, table, arrow, size, dataset=None, front_end="pipe"):
+    pipe, planner = (
+        table.sample_batches(size, shuffle=True).pad_nested(),
+        dx.BatchPlanner(table, size, shuffle=True),
+    )
+    plan = [np.array(rows) for rows in planner]
+    runner = {
+        "pipe": pipe,
+        "Loader": dx.Loader(pipe),
+        "DataLoader": DataLoader(table, batch_sampler=planner, collate_fn=dx.PadNested()),
+    }[front_end]
+
+    def ours():
+        (planner if front_end == "DataLoader" else runner).set_epoch(0)
+        return last_of(runner)
+
+    def peer(name, fetch, data, target):
+        return Peer(name, lambda: last_of(fetch(data, rows) for rows in plan), target)
+
+    peers = [peer("Arrow take and NumPy", take_and_scatter, arrow, 2)]
+    if dataset is not None:
+        peers.append(peer("datasets and pad_sequence", through_datasets, dataset, 40))
+    name = f"{name}, batches of {size:,}" + f", {front_end}" * (front_end != "pipe")
+    return Case(name, ours, peers, rounds=3 if dataset is not None else 7)
+
+
+def cases():
+    datasets, arrow = optional("datasets"), list_columns(32_768)
+    table, name = dx.Table.from_arrow(arrow), "32,768 rows, 8 list columns"
+    for size in (32, 256, 1024, 4096):
+        dataset = datasets.Dataset(arrow) if datasets and size == 1024 else None
+        yield epoch_case(name, table, arrow, size, dataset)
+    for front_end in ("Loader", "DataLoader"):
+        yield epoch_case(name, table, arrow, 256, front_end=front_end)
+    chunked = dx.Table.from_arrow(pa.Table.from_batches(arrow.to_batches(1000)))
+    yield epoch_case("the same in 33 chunks", chunked, arrow, 1024)
+    if path := real_file("retail_invoices.parquet"):
+        columns = ["items", "quantities", "prices"]
+        invoices, arrow = dx.Table.from_parquet(path, columns), pq.read_table(path, columns=columns)
+        for size in (32, 256, 4096):
+            yield epoch_case("invoices", invoices, arrow.combine_chunks(), size)
+        batches = [
+            batch["items"] for batch in invoices.sample_batches(64, by="items", shuffle=True)
+        ]
+        share = sum(len(b.values) for b in batches) / sum(np.prod(b.shape) for b in batches)
+        yield Figure('invoices, 64 by "items": real cells', f"{share:.1%}", "90%", share >= 0.9)
+
+    sizes = np.random.default_rng(0).lognormal(4, 1, 10_000_000).astype(np.int64)
+    argsort = Peer("one numpy.argsort", partial(np.argsort, sizes), 1 / 3, agrees=False)
+    for label, limit in {"batch_size": 64, "max_cells": 8192}.items():
+        plan = partial(plan_an_epoch, sizes, {label: limit})
+        yield Case(f"planning 10 million rows by size, {label}", plan, [argsort], rounds=3)
+    yield from memory()
+
+
+def plan_an_epoch(sizes, limit):
+    return len(dx.BatchPlanner(sizes, by=sizes, shuffle=True, **limit))
+
+
+MEASURE_MEMORY = """
+import sys, datapipes_ext as dx
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * 4096
+list(dx.read_parquet(sys.argv[1], 1024, shuffle=True)), dx.Table.from_parquet(sys.argv[1])
+before = resident()
+if sys.argv[3] == "Table":
+    table = dx.Table.from_parquet(sys.argv[2])
+    print(resident() - before)
+else:
+    print(max(resident() for _ in dx.read_parquet(sys.argv[2], 1024, shuffle=True)) - before)
+"""
+
+
+def memory():
+    with tempfile.TemporaryDirectory() as folder:
+        part, paths = list_columns(50_000), {}
+        for copies in (0, 3, 30):
+            paths[copies] = Path(folder, f"{copies}.parquet")
+            with pq.ParquetWriter(paths[copies], part.schema) as writer:
+                writer.write_table(pa.concat_tables([part] * copies or [part[:100]]), 12_500)
+
+        def grown(copies, reader):
+            command = [sys.executable, "-c", MEASURE_MEMORY, paths[0], paths[copies], reader]
+            return int(subprocess.check_output(command))
+
+        ratio = grown(3, "Table") / (3 * part.nbytes)
+        yield Figure("memory of a Table over its Arrow size", f"{ratio:.2f}x", "1.2x", ratio <= 1.2)
+        small, large = (grown(copies, "read_parquet") >> 20 for copies in (3, 30))
+        sizes = f"{3 * part.nbytes >> 20:,} and {30 * part.nbytes >> 20:,} MB"
+        name = f"peak memory of read_parquet on {sizes}"
+        yield Figure(name, f"{small} and {large} MB", "flat", large < 1.25 * small)
+        whole = Peer("pyarrow's iter_batches alone", partial(decode, paths[3]), agrees=False)
+        stream = partial(last_of, dx.read_parquet(paths[3], 1024, shuffle=True))
+        yield Case("read_parquet, 150,000 rows, shuffled", stream, [whole], lambda _: 0, rounds=3)
+
+
+def decode(path):
+    return last_of(pq.ParquetFile(path).iter_batches(1024, use_threads=False))

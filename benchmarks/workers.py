@@ -1,0 +1,74 @@
+"""Loader, beside a stock DataLoader."""
+
+import os
+import threading
+from functools import partial
+
+import torch
+from torch.utils.data import DataLoader
+
+import datapipes_ext as dx
+
+from .harness import Case, Figure, Peer
+
+
+class Batches:
+    def __init__(self, count, fields, floats):
+        self.count, self.fields, self.floats = count, fields, floats
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, step):
+        return {
+            f"f{field}": torch.full((self.floats,), float(step)) for field in range(self.fields)
+        }
+
+
+def touch_all(loader):
+    return sum(float(batch["f0"].sum()) for batch in loader)
+
+
+def first_batch(pipe, state):
+    loader = dx.Loader(pipe)
+    loader.load_state_dict(state)
+    return next(iter(loader))
+
+
+def resources():
+    with open("/proc/self/statm") as file:
+        megabytes = int(file.read().split()[1]) >> 8
+    return megabytes, threading.active_count(), len(os.listdir("/proc/self/fd"))
+
+
+def cases():
+    for name, data, target in [
+        ("200 batches of 50 small fields", Batches(200, 50, 256), 5),
+        ("500 batches of 1 small field", Batches(500, 1, 256), None),
+        ("200 batches of 1 MB", Batches(200, 4, 1 << 16), None),
+        ("60 batches of 10 MB", Batches(60, 1, 2_500_000), 1),
+        ("60 batches of 10 MB in 10 fields", Batches(60, 10, 250_000), 1),
+    ]:
+        options = {"num_workers": 1, "persistent_workers": True}
+        stock = Peer("DataLoader", partial(touch_all, DataLoader(data, None, **options)), target)
+        yield Case(name, partial(touch_all, dx.Loader(data, **options)), [stock], rounds=5)
+    data = Batches(500, 1, 256)
+    stock = Peer("DataLoader", partial(touch_all, DataLoader(data, None)))
+    yield Case(
+        "500 batches of 1 small field, no workers", partial(touch_all, dx.Loader(data)), [stock]
+    )
+
+    def fresh_pipe():
+        return dx.as_datapipe(range(1_000_000)).sample_batches(64, shuffle=True)
+
+    start = dx.Loader(fresh_pipe()).state_dict()
+    late = start | {"position": 14_000}
+    peer = Peer("starting an epoch", lambda: first_batch(fresh_pipe(), start), 0.95, agrees=False)
+    yield Case("resuming at 90% of a million rows", lambda: first_batch(fresh_pipe(), late), [peer])
+
+    loader = dx.Loader(Batches(100_000, 2, 16), num_workers=2)
+    early, last = (resources() for step, _ in enumerate(loader) if step in (5000, 99_000))
+    flat = last[0] <= early[0] + 5 and last[1:] <= early[1:]
+    yield Figure(
+        "MB, threads, descriptors over 100,000 batches", f"{early} to {last}", "flat", flat
+    )

@@ -1,0 +1,165 @@
+"""Running one reader's share of any pipe, the same way every time. `Loader` is built on this."""
+
+import contextlib
+import itertools
+import random
+import weakref
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterDataPipe
+from torch.utils.data.datapipes.iter import Collator, Mapper
+from torch.utils.data.graph import traverse_dps
+from torch.utils.data.graph_settings import apply_random_seed, apply_sharding, get_all_graph_pipes
+
+from ..sources.epochs import Shard, Shuffler
+from .base import known_length
+from .device import ToDeviceIterDataPipe
+from .seekable import Assignment, InOrder, SeekableSource
+from .transforms import IterTransform
+from .wrappers import IterSource, MapSource, as_datapipe
+
+_END = object()
+_tickets = itertools.count()
+_readers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_SETTINGS = ("batch_size", "drop_last", "buffer_size")
+
+
+class Pipeline:
+    """A pipe, and what its graph shows about how it can be shared out and resumed."""
+
+    def __init__(self, source: Any) -> None:
+        pipe = source if isinstance(source, IterDataPipe) else as_datapipe(source)
+        if isinstance(pipe, MapSource) and isinstance(source, torch.utils.data.MapDataPipe):
+            pipe = source  # unwrapped, so that its graph shows
+        self.pipe: Any = pipe if isinstance(pipe, IterDataPipe) else InOrder(pipe)
+        graph = traverse_dps(self.pipe)
+        self.is_sharded = _is_sharded(graph)
+        self.seekable = _seekable_source(self.pipe)
+        self.signature = " < ".join(map(_describe, get_all_graph_pipes(graph)))
+
+    @property
+    def depends_on_workers(self) -> bool:
+        return self.seekable is None or self.seekable.depends_on_workers
+
+    def check_sharded(self, readers: int) -> None:
+        if readers > 1 and not self.is_sharded:
+            raise ValueError(
+                f"Nothing shards this pipe, so each of {readers} workers or ranks would read all "
+                "of it. Add .sharding_filter() after any shuffle, start from sample_batches or "
+                "read_parquet, or, if the dataset shards itself, wrap it with "
+                "as_datapipe(dataset, sharded=True)."
+            )
+
+    def count(self, seed: int, epoch: int, shard: Shard) -> int:
+        """How many batches a rank gets."""
+        if self.seekable is not None:
+            return self.seekable.count((seed, epoch), shard._replace(workers=1))
+        if self.pipe in _readers:  # it is being read here, so its assignment must not change
+            return len(self.pipe)
+        total = 0
+        for worker in range(shard.workers):
+            with self._assigned(seed, epoch, shard._replace(worker=worker), 0):
+                total += len(self.pipe)
+        return total
+
+    def read(
+        self, seed: int, epoch: int, shard: Shard, position: int
+    ) -> Generator[Any, None, None]:
+        """A worker's batches, if its rank has had `position` of them and the source can seek."""
+        # The loader always asks worker 0 first, so that one stands in for whoever is next.
+        worker = (shard.worker + position) % shard.workers
+        skip = len(range(worker, position, shard.workers))
+        base = int(Shuffler(seed, epoch, shard.rank).words(1)[0])
+        randomness = _OwnRandomness(restores=torch.utils.data.get_worker_info() is None)
+        with self._assigned(seed, epoch, shard._replace(worker=worker), skip):
+            batches = None
+            for step in itertools.count(worker + skip * shard.workers, shard.workers):
+                with randomness.seeded(base + step):
+                    batches = iter(self.pipe) if batches is None else batches
+                    batch = next(batches, _END)
+                if batch is _END:
+                    return
+                yield batch
+
+    @contextlib.contextmanager
+    def _assigned(self, seed: int, epoch: int, shard: Shard, skip: int) -> Iterator[None]:
+        pipes = get_all_graph_pipes(traverse_dps(self.pipe))
+        apply_sharding(self.pipe, shard.total, shard.number)
+        shared_seed = int(Shuffler(seed, epoch).words(1)[0])
+        apply_random_seed(self.pipe, torch.Generator().manual_seed(shared_seed))
+        for pipe in pipes:
+            if isinstance(pipe, SeekableSource):
+                pipe.assignment = Assignment((seed, epoch), shard, skip)
+            elif isinstance(pipe, IterSource):
+                pipe.set_epoch(epoch)
+        ticket = _readers[self.pipe] = next(_tickets)
+        try:
+            yield
+        finally:
+            # Another loader may have taken the pipe over since.
+            if _readers.get(self.pipe) == ticket:
+                del _readers[self.pipe]
+                apply_sharding(self.pipe, 1, 0)
+                for pipe in pipes:
+                    if isinstance(pipe, SeekableSource):
+                        pipe.assignment = pipe.loader_seed = None
+
+
+class _OwnRandomness:
+    """Seeds the global generators for each batch, so that random transforms resume exactly."""
+
+    def __init__(self, *, restores: bool) -> None:
+        self.restores = restores
+
+    @contextlib.contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        generator = torch.default_generator
+        saved: Any = self.restores and (
+            random.getstate(),
+            np.random.get_state(),
+            generator.get_state(),
+        )
+        random.seed(seed)
+        np.random.seed(random.getrandbits(32))
+        generator.manual_seed(random.getrandbits(63))
+        try:
+            yield
+        finally:
+            if saved:
+                random.setstate(saved[0])
+                np.random.set_state(saved[1])
+                generator.set_state(saved[2])
+
+
+def _is_sharded(graph: Any) -> bool:
+    """Whether every way from the end of the graph to a source passes something that shards."""
+    return bool(graph) and all(
+        hasattr(type(pipe), "apply_sharding") or _is_sharded(upstream)
+        for pipe, upstream in graph.values()
+    )
+
+
+def _seekable_source(pipe: Any) -> SeekableSource | None:
+    """The source, if all pipes after it give one item for each item."""
+    while not isinstance(pipe, SeekableSource):
+        if isinstance(pipe, IterTransform | ToDeviceIterDataPipe):
+            pipe = pipe.upstream
+        elif type(pipe) in (Mapper, Collator):
+            pipe = pipe.datapipe
+        else:
+            return None
+    return pipe
+
+
+def _describe(pipe: Any) -> str:
+    """What decides which rows a pipe puts where. Class names would tie saved states to them."""
+    if hasattr(type(pipe), "signature"):
+        return f"source({pipe.signature})"
+    details = [f"{name}={vars(pipe)[name]}" for name in _SETTINGS if name in vars(pipe)]
+    if len(traverse_dps(pipe)[id(pipe)][1]) == 0:
+        details.append(f"length={known_length(pipe)}")
+    hooks = [name for name in ("apply_sharding", "set_seed") if hasattr(type(pipe), name)]
+    return f"pipe({', '.join(hooks + details)})"

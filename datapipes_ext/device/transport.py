@@ -1,0 +1,87 @@
+"""Sending a batch from a worker as one buffer: in the message if small, else in shared memory."""
+
+import io
+import pickle
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..container import Container
+from . import layout
+
+_SHARED_FROM = 512 << 10
+# Each shared buffer holds a file descriptor. Past this many alive, batches are copied out.
+_MOST_SHARED = 64
+_shared_alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+class Parcel(NamedTuple):
+    skeleton: bytes  # the pickled batch, with a number in place of each tensor
+    layout: layout.Layout
+    buffer: bytearray | Tensor
+
+
+def _tensor_number(number: int) -> Tensor:
+    raise pickle.UnpicklingError("Only unpack() can load the skeleton of a parcel.")
+
+
+def _rebuild(cls: type[Container], leaves: list[Any], context: Any) -> Container:
+    return cls._unflatten(leaves, context)
+
+
+class _Packer(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.tensors: list[Tensor] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        if layout.fits_in_buffer(obj):
+            self.tensors.append(obj)
+            return _tensor_number, (len(self.tensors) - 1,)
+        if isinstance(obj, Container):  # its own pickling would copy and check it
+            return _rebuild, (type(obj), *obj._flatten())
+        return NotImplemented
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, skeleton: bytes, tensors: list[Tensor]) -> None:
+        super().__init__(io.BytesIO(skeleton))
+        self.tensors = tensors
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _tensor_number.__name__):
+            return self.tensors.__getitem__
+        return super().find_class(module, name)
+
+
+def pack(batch: Any) -> Parcel:
+    file = io.BytesIO()
+    packer = _Packer(file)
+    packer.dump(batch)
+    plan = layout.lay_out(packer.tensors)
+    buffer: bytearray | Tensor
+    if plan.nbytes < _SHARED_FROM:
+        buffer = bytearray(plan.nbytes)
+    else:
+        # As default_collate does in a worker; share_memory_() would copy it once more.
+        storage = torch.UntypedStorage._new_shared(plan.nbytes)
+        buffer = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+    layout.write(_as_tensor(buffer), plan, packer.tensors)
+    return Parcel(file.getvalue(), plan, buffer)
+
+
+def unpack(parcel: Parcel) -> Any:
+    buffer = _as_tensor(parcel.buffer)
+    if isinstance(parcel.buffer, Tensor):
+        if len(_shared_alive) < _MOST_SHARED:
+            storage = buffer.untyped_storage()
+            _shared_alive[id(storage)] = storage
+        else:
+            buffer = buffer.clone()
+    return _Unpacker(parcel.skeleton, layout.read(buffer, parcel.layout)).load()
+
+
+def _as_tensor(buffer: bytearray | Tensor) -> Tensor:
+    return buffer if isinstance(buffer, Tensor) else torch.frombuffer(buffer, dtype=torch.uint8)

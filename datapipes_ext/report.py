@@ -1,0 +1,87 @@
+"""`padding_report`: how much of a pipe's batches would be padding."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from .ragged.batches import collate
+from .ragged.dtypes import Array
+from .ragged.options import AS_IT_IS, check_count
+from .ragged.padded import Padded
+from .ragged.ragged import Ragged
+from .ragged.runs import lengths_of
+from .tree import records
+
+_PERCENTILES = (50, 90, 99, 100)
+
+
+class _Field:
+    def __init__(self) -> None:
+        self.dtypes: dict[str, None] = {}
+        self.lengths: dict[int, list[Array]] = {}
+        self.real = self.cells = 0
+        self.largest: tuple[int, ...] = (0,)
+
+    def add(self, column: Tensor | Ragged) -> None:
+        shape = tuple(column.shape)
+        self.dtypes[str(column.dtype).removeprefix("torch.")] = None
+        self.cells += math.prod(shape)
+        self.real += (column.values if isinstance(column, Ragged) else column).numel()
+        self.largest = max(shape, self.largest, key=math.prod)
+        for axis, offsets in enumerate(
+            column._offsets.arrays() if isinstance(column, Ragged) else ()
+        ):
+            self.lengths.setdefault(axis, []).append(lengths_of(offsets))
+
+    def row(self) -> list[str]:
+        axes = [np.concatenate(parts) for parts in self.lengths.values()]
+        percentiles = [
+            " x ".join(
+                str(np.percentile(axis, share, method="higher")) for axis in axes if len(axis)
+            )
+            for share in _PERCENTILES
+        ]
+        real = f"{self.real / self.cells:.1%}" if self.cells else ""
+        largest = f"{self.largest} = {math.prod(self.largest):,}"
+        return ["/".join(self.dtypes), *percentiles, real, largest]
+
+
+def _columns(batch: Any, name: str) -> Iterator[tuple[str, Tensor | Ragged]]:
+    if isinstance(batch, Padded):
+        batch = batch.unpad()
+    if isinstance(batch, Tensor | Ragged):
+        yield name or "batch", batch
+    elif records.is_record(batch) or isinstance(batch, records.ColumnTuple):
+        for key, column in records.fields(batch).items():
+            yield from _columns(column, f"{name}.{key}" if name else str(key))
+
+
+def padding_report(pipe: Iterable[Any], batches: int = 100) -> None:
+    """Print each field's dtype, length percentiles, share of real cells and largest batch.
+
+    >>> padding_report(as_datapipe([{"ids": [1] * n} for n in (1, 2, 3, 10)]).batch(2))
+    field  dtype  p50  p90  p99  max  real   largest batch
+    ids    int64  3    10   10   10   66.7%  (2, 10) = 20
+
+    It reads the first `batches` batches. Give it batches that are not yet padded, or padded with
+    ``mask=True``: in a plain tensor every cell counts as real. A pipe that has a state is put
+    back where it was.
+    """
+    stateful: Any = pipe if hasattr(pipe, "load_state_dict") else None
+    state = None if stateful is None else stateful.state_dict()
+    fields: dict[str, _Field] = {}
+    for batch in itertools.islice(pipe, check_count("batches", batches, 1)):
+        packed = batch if isinstance(batch, Padded) else collate(batch, AS_IT_IS)
+        for name, column in _columns(packed, ""):
+            fields.setdefault(name, _Field()).add(column)
+    if state is not None:
+        stateful.load_state_dict(state)
+    rows = [["field", "dtype", "p50", "p90", "p99", "max", "real", "largest batch"]]
+    rows += [[name, *field.row()] for name, field in fields.items()]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -1,0 +1,48 @@
+"""Handing large buffers to spawned workers by mapping them, where pickle would copy them."""
+
+import itertools
+import mmap
+import os
+import pickle
+import tempfile
+from multiprocessing import context, reduction
+from typing import Any
+
+
+def is_spawning() -> bool:
+    """Whether pickle is being called to start a process that can inherit a file."""
+    return os.name == "posix" and context.get_spawning_popen() is not None
+
+
+class Shared:
+    """A value whose buffers lie in a nameless file, which goes when its last user does."""
+
+    def __init__(self, value: Any) -> None:
+        buffers: list[pickle.PickleBuffer] = []
+        self._skeleton = pickle.dumps(value, 5, buffer_callback=buffers.append)
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._spans = []
+        for buffer in itertools.chain(buffers, [pickle.PickleBuffer(b"never empty")]):
+            start = self._file.seek(-self._file.tell() % 64, os.SEEK_CUR)
+            self._spans.append((start, start + self._file.write(buffer.raw())))
+        self._file.flush()
+
+    def load(self) -> Any:
+        return _load(self._file.fileno(), self._skeleton, self._spans)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """In a process that is being spawned, this unpickles as the value."""
+        return _load_inherited, (reduction.DupFd(self._file.fileno()), self._skeleton, self._spans)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+
+
+def _load(descriptor: int, skeleton: bytes, spans: list[tuple[int, int]]) -> Any:
+    memory = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
+    return pickle.loads(skeleton, buffers=[memory[start:stop] for start, stop in spans])
+
+
+def _load_inherited(inherited: Any, skeleton: bytes, spans: list[tuple[int, int]]) -> Any:
+    return _load(inherited.detach(), skeleton, spans)

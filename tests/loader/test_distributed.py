@@ -1,0 +1,49 @@
+"""Real ranks, under torchrun with gloo on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from ..reference import assert_same
+from ..test_examples import EXAMPLES
+
+
+def torchrun(script, *arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}", script, *arguments]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    if sys.platform == "linux":
+        environment["GLOO_SOCKET_IFNAME"] = "lo"
+    return subprocess.run(command, capture_output=True, text=True, env=environment)
+
+
+def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
+    script, whole, broken = EXAMPLES / "distributed.py", tmp_path / "whole", tmp_path / "broken"
+    result = torchrun(script, whole)
+    assert result.returncode == 0, result.stderr
+    assert torchrun(script, broken, "--crash-at=22").returncode != 0
+    state = torch.load(broken / "checkpoint.pt")["loader"]
+    assert state["epoch"] == 1 and state["position"] > 0 and not (broken / "weights.pt").exists()
+    assert torchrun(script, broken).returncode == 0
+    assert_same(torch.load(broken / "weights.pt"), torch.load(whole / "weights.pt"))
+
+
+def test_ranks_share_rows_and_leak_nothing(tmp_path):
+    result = torchrun(Path(__file__).with_name("rank.py"), tmp_path)
+    assert result.returncode == 0, result.stderr
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
+    for name, batches in first["batches"].items():
+        assert len(batches) == len(second["batches"][name])
+        assert sorted(row for b in batches + second["batches"][name] for row in b) == list(
+            range(25)
+        )
+    before, after = first["descriptors"]
+    assert after <= before + 8

@@ -1,0 +1,133 @@
+"""Transport, failures, and what is left behind."""
+
+import collections
+import gc
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+
+import datapipes_ext as dx
+from datapipes_ext.device import transport
+
+from ..reference import assert_same
+from ..test_containers import build
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+Pair = collections.namedtuple("Pair", "first second")
+
+
+def loader_of(function, count=50, **options):
+    return dx.Loader(dx.as_datapipe(range(count)).map(function), num_workers=2, **options)
+
+
+def resources():
+    gc.collect()
+    time.sleep(0.2)  # the threads of multiprocessing's queues end on their own
+    descriptors = len(os.listdir("/proc/self/fd"))
+    return (
+        descriptors,
+        threading.active_count(),
+        multiprocessing.active_children(),
+        set(os.listdir("/dev/shm")),
+    )
+
+
+@pytest.mark.parametrize("size", [1, 1 << 20])
+def test_a_batch_travels_as_one_buffer(size):
+    twice = torch.rand(size)
+    batch = build() | {
+        "pair": Pair(twice, [twice, "text", None]),
+        "transposed": torch.rand(2, 3).T,
+        "learned": torch.ones(1, requires_grad=True),
+        "sparse": torch.eye(2).to_sparse(),
+    }
+    parcel = transport.pack(batch)
+    assert isinstance(parcel.buffer, bytearray) == (size == 1) and len(parcel.skeleton) < 3000
+    (arrived,) = loader_of(lambda _: batch, 1)
+    assert_same(arrived, batch)
+    assert arrived["pair"].first is arrived["pair"].second[0]
+    assert arrived["learned"].requires_grad and arrived["transposed"].stride() == (1, 3)
+
+
+@pytest.mark.parametrize(("count", "size"), [(1000, 1), (300, 2000)])
+def test_batches_that_are_kept_do_not_exhaust_file_descriptors(count, size):
+    before = resources()[0]
+    kept = list(
+        loader_of(lambda step: [torch.full((size,), float(step)) for _ in range(100)], count)
+    )
+    assert [batch[-1][0].item() for batch in kept] == list(range(count))
+    assert resources()[0] < before + 100
+
+
+def fail(step):
+    try:
+        return {0: 0, 1: 1}[step]
+    except KeyError as error:
+        raise ValueError("bad sample") from error
+
+
+def test_an_exception_arrives_with_its_cause():
+    arrived = []
+    with pytest.raises(ValueError, match=r"(?s)KeyError: 2.*bad sample"):
+        arrived.extend(loader_of(fail, persistent_workers=True))
+    assert arrived == [0, 1] and not multiprocessing.active_children()
+
+
+def test_a_batch_that_cannot_be_pickled_raises():
+    with pytest.raises(TypeError, match="pickle"):
+        list(loader_of(lambda _: threading.Lock()))
+
+
+def test_a_killed_worker_raises():
+    with pytest.raises(RuntimeError, match=r"killed|exited unexpectedly"):
+        list(loader_of(lambda step: step == 5 and os.kill(os.getpid(), signal.SIGKILL)))
+    assert not multiprocessing.active_children()
+
+
+def test_an_early_break_leaves_nothing_behind():
+    loader = loader_of(lambda _: torch.ones(1 << 20))
+    list(loader)
+    before = resources()
+    for _ in range(5):
+        for batch in loader:
+            del batch
+            break
+        assert not multiprocessing.active_children()
+    after = resources()
+    assert after[0] <= before[0] and after[1] <= before[1] and after[3] <= before[3]
+
+
+INTERRUPTED = """
+import multiprocessing, time, torch, datapipes_ext as dx
+def slow(step):
+    time.sleep(0.05)
+    return torch.ones(1 << 20)
+loader = dx.Loader(dx.as_datapipe(range(10_000)).map(slow), num_workers=2)
+try:
+    for batch in loader:
+        print("running", flush=True)
+except KeyboardInterrupt:
+    print("children:", len(multiprocessing.active_children()))
+"""
+
+
+def test_ctrl_c_leaves_no_process_behind():
+    process = subprocess.Popen(
+        [sys.executable, "-c", INTERRUPTED],
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    )
+    process.stdout.readline()
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.communicate(timeout=60)[0].splitlines()[-1] == "children: 0"
+    with pytest.raises(ProcessLookupError):
+        os.killpg(process.pid, 0)

@@ -1,0 +1,284 @@
+import io
+import itertools
+import json
+import os
+import random
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torchdata import nodes
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import datapipes_ext as dx
+from datapipes_ext.device import lookahead
+from datapipes_ext.sources.epochs import Shard
+
+from ..datapipes.test_unzip import iter_pipe
+from ..device.simulation import SimulatedCuda
+from ..reference import assert_same
+
+pytestmark = pytest.mark.filterwarnings("ignore:'set_vital'", "ignore:This DataLoader will create")
+
+
+def rows(count):
+    return [{"id": row, "items": [row] * (row % 4)} for row in range(count)]
+
+
+def augment(batch):
+    return batch | {"noise": (random.random(), np.random.rand(), torch.rand(()).item())}
+
+
+@pytest.fixture(scope="module")
+def build(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("loader")
+
+    def pipe(kind, count=23, size=3):
+        if kind == "table":
+            source = dx.Table.from_rows(rows(count)).sample_batches(size, by="items", shuffle=True)
+        elif kind == "cells":
+            source = dx.as_datapipe(rows(count)).sample_batches(max_cells=size * 2, shuffle=True)
+        elif kind == "parquet":
+            pq.write_table(pa.Table.from_pylist(rows(count)), folder / str(count), row_group_size=5)
+            source = dx.read_parquet(folder / str(count), size, shuffle=True, buffer_bytes=300)
+        elif kind == "map":
+            source = dx.as_datapipe(rows(count)).batch(size)
+        elif kind == "torch":
+            source = dx.as_datapipe(rows(count)).shuffle().sharding_filter().batch(size)
+        else:
+            source = iter_pipe(rows(count)).shuffle().sharding_filter().bucket_by_size(size, pool=6)
+        return source.pad_nested().map(augment)
+
+    return pipe
+
+
+KINDS = ["table", "cells", "parquet", "map", "torch", "bucket"]
+
+
+def summary(batches):
+    return [(batch["id"].tolist(), batch["noise"]) for batch in batches]
+
+
+def stored(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    assert file.tell() < 3000
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def as_rank(patch, rank, ranks):
+    patch.setattr(Shard, "of_this_rank", lambda: Shard(rank, ranks))
+
+
+@settings(max_examples=40)
+@given(st.data())
+def test_each_row_is_seen_once_across_a_resume(build, data):
+    kind, count = data.draw(st.sampled_from(KINDS)), data.draw(st.integers(1, 30))
+    size, ranks = data.draw(st.integers(1, 5)), data.draw(st.integers(1, 3))
+    workers, epoch = data.draw(st.sampled_from([0, 0, 1, 2, 3])), data.draw(st.integers(0, 2))
+    seen, steps = [], []
+    for rank in range(ranks):
+        with pytest.MonkeyPatch.context() as patch:
+            as_rank(patch, rank, ranks)
+            loader, resumed = (
+                dx.Loader(build(kind, count, size), num_workers=workers) for _ in "ab"
+            )
+            loader.set_epoch(epoch)
+            states, whole = [loader.state_dict()], []
+            for batch in loader:
+                whole += summary([batch])
+                states.append(loader.state_dict())
+                assert kind == "bucket" or len(loader) >= len(whole)
+            point = data.draw(st.integers(0, len(whole)))
+            resumed.load_state_dict(stored(states[point]))
+            assert kind == "bucket" or len(resumed) == len(whole)
+            assert summary(resumed) == whole[point:]
+            assert resumed.state_dict() == loader.state_dict()
+        seen += [row for batch, _ in whole for row in batch]
+        steps.append(len(whole))
+    assert set(seen) == set(range(count))
+    if kind in ("table", "cells", "parquet"):
+        assert len(set(steps)) == 1 and len(seen) == max(count, sum(steps))
+    else:
+        assert len(seen) == count
+
+
+def test_workers_do_not_change_the_batches(build):
+    assert [
+        len(b) for b in dx.Loader(dx.as_datapipe(range(15)).sample_batches(5), num_workers=2)
+    ] == [5] * 3
+    alone = dx.Loader(build("table"))
+    epochs = [summary(alone), summary(alone)]
+    assert epochs[0] != epochs[1] != summary(dx.Loader(build("table"), seed=1))
+    for options in (
+        {},
+        {"persistent_workers": True},
+        {"multiprocessing_context": "spawn", "persistent_workers": True},
+    ):
+        loader = dx.Loader(build("table"), num_workers=2, **options)
+        assert summary(itertools.islice(loader, 2)) == epochs[0][:2]
+        alone.load_state_dict(loader.state_dict())
+        assert summary(alone) == epochs[0][2:]
+        assert summary(loader) == epochs[1]
+
+
+def test_set_epoch_keeps_a_loaded_position(build):
+    loader = dx.Loader(build("table"), seed=5)
+    whole = summary(loader)
+    loader.set_epoch(0)
+    next(iter(loader))
+    resumed = dx.Loader(build("table"))
+    resumed.load_state_dict(loader.state_dict())
+    resumed.set_epoch(0)
+    assert summary(resumed) == whole[1:]
+    loader.set_epoch(0)
+    assert summary(loader) == whole
+
+
+def test_the_callers_random_numbers_are_left_alone(build):
+    def draws(loading):
+        random.seed(0), np.random.seed(0), torch.manual_seed(0)
+        return [augment({}) for _ in loading]
+
+    assert (
+        draws(dx.Loader(build("map")))
+        == draws(dx.Loader(build("map"), num_workers=1))
+        == draws(range(8))
+    )
+
+
+def test_resuming_a_source_seeks():
+    read = []
+    loader = dx.Loader(
+        dx.as_datapipe(range(100)).map(lambda row: read.append(row) or row).sample_batches(1)
+    )
+    loader.load_state_dict(loader.state_dict() | {"position": 98})
+    assert list(loader) == [[98], [99]] and read == [98, 99]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_format_1_still_resumes(build, kind):
+    saved = json.loads((Path(__file__).parents[1] / "stored/loader_format_1.json").read_text())[
+        kind
+    ]
+    loader = dx.Loader(build(kind))
+    loader.load_state_dict(saved["state"])
+    assert [batch["id"].tolist() for batch in loader] == saved["remaining"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_state_for_something_else_is_refused(build, kind, monkeypatch):
+    loader = dx.Loader(build(kind))
+    next(iter(loader))
+    state = loader.state_dict()
+    others = [dx.Loader(build(kind, count=24)), dx.Loader(build(kind, size=4))]
+    others += [dx.Loader(build(other)) for other in KINDS if other != kind]
+    if kind in ("parquet", "torch", "bucket"):
+        others.append(dx.Loader(build(kind), num_workers=2))
+    for other in others:
+        with pytest.raises(ValueError, match="saved with"):
+            other.load_state_dict(state)
+    with pytest.raises(ValueError, match="format"):
+        loader.load_state_dict(state | {"version": 2})
+    as_rank(monkeypatch, 0, 2)
+    with pytest.raises(ValueError, match="world_size"):
+        loader.load_state_dict(state)
+    loader.load_state_dict(state | {"position": 0})
+
+
+def test_a_stream_that_has_shrunk_is_refused():
+    data = [1, 2, 3]
+    loader = dx.Loader(iter_pipe(data).filter(bool))
+    loader.load_state_dict(loader.state_dict() | {"position": 3})
+    data[0] = 0
+    with pytest.raises(ValueError, match="ends after 2"):
+        list(loader)
+
+
+def test_a_pipe_that_nothing_shards_is_refused(monkeypatch):
+    sharded = iter_pipe(range(4)).sharding_filter()
+    for pipe in (
+        iter_pipe(range(4)),
+        dx.as_datapipe(range(4)).shuffle(),
+        sharded.zip(iter_pipe(range(4))),
+    ):
+        with pytest.raises(ValueError, match="sharding_filter"):
+            dx.Loader(pipe, num_workers=2)
+    loader = dx.Loader(iter_pipe(range(4)))
+    as_rank(monkeypatch, 0, 2)
+    with pytest.raises(ValueError, match="sharding_filter"):
+        iter(loader)
+
+
+class ShardsItself(IterableDataset):
+    def __iter__(self):
+        return iter(range(get_worker_info().id, 6, get_worker_info().num_workers))
+
+
+def test_a_dataset_that_shards_itself():
+    pipe = dx.as_datapipe(ShardsItself(), sharded=True)
+    assert list(dx.Loader(pipe, num_workers=2)) == list(range(6))
+    with pytest.raises(RuntimeError, match="Sharding twice"):
+        list(dx.Loader(pipe.sharding_filter(), num_workers=2))
+
+
+@pytest.fixture
+def simulated_gpu(monkeypatch):
+    def move_batches(batches, target, prefetch):
+        cuda = SimulatedCuda()
+        for batch in lookahead.look_ahead(batches, target, prefetch, cuda):
+            cuda.default.run()
+            yield batch
+
+    monkeypatch.setattr("datapipes_ext.loader.move_batches", move_batches)
+    monkeypatch.setattr("datapipes_ext.datapipes.device.move_batches", move_batches)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_look_ahead_does_not_move_the_state(simulated_gpu, workers):
+    pipe = dx.Table.from_rows(rows(20)).sample_batches(3, shuffle=True)
+    options = {"device": "cpu", "on_device": lambda batch: (os.getpid(), dx.pad_nested(batch))}
+    loader, resumed = (dx.Loader(pipe, num_workers=workers, **options) for _ in "ab")
+    expected = [(os.getpid(), dx.pad_nested(batch)) for batch in pipe]
+    head = list(itertools.islice(loader, 2))
+    resumed.load_state_dict(loader.state_dict())
+    assert_same(head + list(resumed), expected)
+
+
+@pytest.mark.parametrize("kind", ["table", "parquet"])
+@pytest.mark.parametrize("point", [0, 3, 7])
+def test_our_sources_resume_under_nodes(build, kind, point, simulated_gpu):
+    def loader():
+        return nodes.Loader(nodes.IterableWrapper(build(kind).datapipe.to_device("cpu")))
+
+    saving, resumed = loader(), loader()
+    list(saving)
+    batches = iter(saving)
+    list(itertools.islice(batches, point))
+    resumed.load_state_dict(saving.state_dict())
+    assert_same([list(resumed), list(resumed)], [list(batches), list(saving)])
+
+
+def test_loaders_that_would_resume_wrongly_are_refused(build):
+    for workers in (0, 1):
+        with pytest.raises(RuntimeError, match=r"datapipes_ext\.Loader"):
+            next(iter(StatefulDataLoader(build("table"), None, num_workers=workers)))
+    saving, resumed = (nodes.Loader(nodes.IterableWrapper(build("table"))) for _ in "ab")
+    next(iter(saving))
+    resumed.load_state_dict(saving.state_dict())
+    with pytest.raises(RuntimeError, match=r"datapipes_ext\.Loader"):
+        list(resumed)
+
+
+@pytest.mark.parametrize("kind", ["table", "parquet"])
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+def test_our_sources_shard_in_a_plain_data_loader(build, kind, workers, persistent):
+    loader = DataLoader(build(kind), None, num_workers=workers, persistent_workers=persistent)
+    first, second = ([row for batch in loader for row in batch["id"].tolist()] for _ in "ab")
+    assert first != second and sorted(first) == sorted(second) == list(range(23))

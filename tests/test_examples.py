@@ -1,0 +1,40 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run(name, *arguments):
+    command = [sys.executable, EXAMPLES / f"{name}.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def assert_learns(result):
+    assert result.returncode == 0, result.stderr
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
+    assert losses[-1] < 0.9 * losses[0]
+
+
+@pytest.mark.parametrize(
+    "name", ["demo", "hierarchical_tagger", "pytorch_frame_model", "recommender"]
+)
+def test_the_loss_falls(name):
+    if name == "pytorch_frame_model":
+        pytest.importorskip("torch_frame")
+    assert_learns(run(name))
+
+
+def test_the_demo_reads_json_lines_as_windows_saves_them(tmp_path):
+    document = json.dumps(
+        {"id": 1, "words": [["2020-01-01", "é"], []], "tags": [["DATE", "O"], []]}
+    )
+    path = tmp_path / "documents.jsonl"
+    path.write_text(f"{document}\r\n\r\n{document}", encoding="utf-8-sig")
+    assert_learns(run("demo", path))
+    path.write_text(f'{document}\n{{"words": [["a"]], "tags": [[]]}}')
+    assert "document 2" in run("demo", path).stderr
