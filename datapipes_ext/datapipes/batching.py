@@ -50,6 +50,7 @@ class SampleBatchesIterDataPipe(SeekableSource):
             seed=seed,
             drop_last=drop_last,
         )
+        self.runs_user_code = not hasattr(type(self.data.value), "_defer")
         self.rows = len(self.data.value)
 
     @property
@@ -71,8 +72,8 @@ class SampleBatchesIterDataPipe(SeekableSource):
 
     def _fetch(self, rows: Array) -> Any:
         source = self.data.value
-        if hasattr(type(source), "_extents"):
-            return source._take(rows)
+        if not self.runs_user_code:
+            return source._defer(rows)
         if callable(getattr(type(source), "__getitems__", None)):
             return source.__getitems__(rows.tolist())
         return [read_row(source, row) for row in rows.tolist()]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterDataPipe, get_worker_info
 
+from ..ragged.forms import DeferredBatch
 from ..sources.epochs import Progress, Shard
 from ..sources.sampler import read_row
 
@@ -66,6 +67,7 @@ class SeekableSource(IterDataPipe[Any]):
 
     shuffles = False
     depends_on_workers = False
+    runs_user_code = True
 
     def __init__(self) -> None:
         self.progress = Progress()
@@ -90,6 +92,11 @@ class SeekableSource(IterDataPipe[Any]):
         return self.count((0, self.progress.epoch), self.shard)
 
     def __iter__(self) -> Iterator[Any]:
+        batches = self.deferred_batches()
+        return (batch.columns() if isinstance(batch, DeferredBatch) else batch for batch in batches)
+
+    def deferred_batches(self) -> Iterator[Any]:
+        """Iterate for a stage of ours, which can pad the rows of a table as it gathers them."""
         loader_seed, self.loader_seed = self.loader_seed, None
         if self.assignment:
             return self.read(self.assignment)

@@ -22,8 +22,10 @@ from .transforms import IterTransform
 from .wrappers import IterSource, MapSource, as_datapipe
 
 _END = object()
+_NOTHING = contextlib.nullcontext()
 _tickets = itertools.count()
 _readers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_OUR_STAGES = (IterTransform, ToDeviceIterDataPipe)
 _SETTINGS = ("batch_size", "drop_last", "buffer_size")
 
 
@@ -38,7 +40,12 @@ class Pipeline:
         graph = traverse_dps(self.pipe)
         self.is_sharded = _is_sharded(graph)
         self.seekable = _seekable_source(self.pipe)
-        self.signature = " < ".join(map(_describe, get_all_graph_pipes(graph)))
+        pipes = get_all_graph_pipes(graph)
+        self.signature = " < ".join(map(_describe, pipes))
+        self.runs_user_code = any(
+            not isinstance(pipe, _OUR_STAGES) and getattr(pipe, "runs_user_code", True)
+            for pipe in pipes
+        )
 
     @property
     def depends_on_workers(self) -> bool:
@@ -77,7 +84,7 @@ class Pipeline:
         with self._assigned(seed, epoch, shard._replace(worker=worker), skip):
             batches = None
             for step in itertools.count(worker + skip * shard.workers, shard.workers):
-                with randomness.seeded(base + step):
+                with randomness.seeded(base + step) if self.runs_user_code else _NOTHING:
                     batches = iter(self.pipe) if batches is None else batches
                     batch = next(batches, _END)
                 if batch is _END:
@@ -145,7 +152,7 @@ def _is_sharded(graph: Any) -> bool:
 def _seekable_source(pipe: Any) -> SeekableSource | None:
     """The source, if all pipes after it give one item for each item."""
     while not isinstance(pipe, SeekableSource):
-        if isinstance(pipe, IterTransform | ToDeviceIterDataPipe):
+        if isinstance(pipe, _OUR_STAGES):
             pipe = pipe.upstream
         elif type(pipe) in (Mapper, Collator):
             pipe = pipe.datapipe

@@ -56,6 +56,7 @@ class ParquetIterDataPipe(SeekableSource):
     """What `read_parquet` returns."""
 
     depends_on_workers = True
+    runs_user_code = False
 
     def __init__(self, stream: ParquetStream, seed: int) -> None:
         super().__init__()

@@ -7,6 +7,7 @@ from torch.utils.data import IterDataPipe, MapDataPipe
 
 from ..stages import PackNested, PadNested, ToMultiEmbedding
 from .base import read_in_order, share_state
+from .seekable import SeekableSource
 
 
 class _Transform:
@@ -26,7 +27,9 @@ class IterTransform(_Transform, IterDataPipe[Any]):
         share_state(self, source)
 
     def __iter__(self) -> Iterator[Any]:
-        return (self.stage(batch) for batch in self.upstream)
+        source = self.upstream
+        batches = source.deferred_batches() if isinstance(source, SeekableSource) else source
+        return (self.stage(batch) for batch in batches)
 
 
 class MapTransform(_Transform, MapDataPipe[Any]):

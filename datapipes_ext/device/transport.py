@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..container import Container
+from ..ragged.runs import host_words
 from . import layout
 
 _SHARED_FROM = 512 << 10
@@ -61,15 +62,30 @@ def pack(batch: Any) -> Parcel:
     packer = _Packer(file)
     packer.dump(batch)
     plan = layout.lay_out(packer.tensors)
-    buffer: bytearray | Tensor
-    if plan.nbytes < _SHARED_FROM:
-        buffer = bytearray(plan.nbytes)
-    else:
-        # As default_collate does in a worker; share_memory_() would copy it once more.
-        storage = torch.UntypedStorage._new_shared(plan.nbytes)
-        buffer = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+    if plan.nbytes >= _SHARED_FROM:
+        return Parcel(file.getvalue(), plan, _share(plan, packer.tensors))
+    buffer = bytearray(plan.nbytes)
     layout.write(_as_tensor(buffer), plan, packer.tensors)
     return Parcel(file.getvalue(), plan, buffer)
+
+
+def _share(plan: layout.Layout, tensors: list[Tensor]) -> Tensor:
+    # As default_collate does in a worker; share_memory_() would copy it once more.
+    storage = torch.UntypedStorage._new_shared(plan.nbytes)
+    buffer = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+    has_file = torch.multiprocessing.get_sharing_strategy() == "file_descriptor"
+    slots, others = [], []
+    for slot, tensor in zip(plan.slots, tensors, strict=True):
+        # Writing to the file spares the fault for each page that a copy into its mapping takes.
+        if has_file and tensor.nbytes >= _SHARED_FROM and tensor.is_contiguous():
+            with open(storage._get_shared_fd(), "wb", closefd=False) as file:
+                file.seek(slot[-1] * tensor.itemsize)
+                file.write(host_words(tensor).data)
+        else:
+            slots.append(slot)
+            others.append(tensor)
+    layout.write(buffer, plan._replace(slots=slots), others)
+    return buffer
 
 
 def unpack(parcel: Parcel) -> Any:

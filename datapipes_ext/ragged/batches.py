@@ -12,21 +12,26 @@ from ..places import Place, describe, quote
 from ..tree import records
 from .dtypes import Array
 from .finish import finish
-from .forms import as_batch, is_column, split_record
+from .forms import DeferredBatch, as_batch, is_column, split_record
 from .nesting import Nesting
 from .options import Options, Settings
 from .padded import Padded
-from .readers import read_column
+from .ragged import Ragged
+from .readers import read_column, read_packed
 from .readers.nodes import Nodes, NotANumber
+from .selection import Selection
 
 _ROOT = Place()
+_PLAINLY_COLUMNS = (Ragged, Selection)
 _SIZING = ("max_length", "length", "multiple_of")
 
 
 def collate(batch: Any, settings: Settings) -> Any:
     """Pad or pack `batch`, as `settings` say."""
     warn_if_uncompiled()
-    data = batch if type(batch) is list else as_batch(batch)
+    data: Any = batch
+    if type(batch) is not list:
+        data = batch.selections() if isinstance(batch, DeferredBatch) else as_batch(batch)
     split = split_record(data, _ROOT, tuples=True)
     if split is not None:
         return _collate_record(*split, settings, _ROOT, _SameLengths())
@@ -55,11 +60,13 @@ def _collate_record(
     for key, given in columns.items():
         field = settings.for_field(key)
         inner = place.field(key, from_rows=from_rows)
-        data = given if type(given) is list else as_batch(given)
-        split = split_record(data, inner, tuples=from_rows)
-        if split is not None:
-            results[key] = _collate_record(*split, field, inner, guard)
-            continue
+        data = given
+        if type(given) not in _PLAINLY_COLUMNS:
+            data = given if type(given) is list else as_batch(given)
+            split = split_record(data, inner, tuples=from_rows)
+            if split is not None:
+                results[key] = _collate_record(*split, field, inner, guard)
+                continue
         options = field.for_column(inner)
         result = results[key] = _collate_field(
             given, data, options, field.names_column, inner, guard
@@ -89,6 +96,10 @@ def _check_mask_key(like: Any, key: str, taken: list[Any], place: Place) -> None
 def _collate_field(
     given: Any, data: Any, options: Options, named: bool, place: Place, guard: "_SameLengths"
 ) -> Any:
+    if type(data) in _PLAINLY_COLUMNS:
+        column = read_packed(data, options, place)
+        guard.check(column.nesting)
+        return finish(column, given)
     if not is_column(data) or (isinstance(given, Tensor) and data is given and not named):
         if named:
             raise TypeError(f"An option names {place}, which is not a column: {describe(given)}.")
@@ -129,7 +140,7 @@ class _SameLengths:
                 f"{first.place} has {first.rows}. If this is one sample, put it in a list."
             )
         options = nesting.options
-        for name in options.shared.intersection(_SIZING):
+        for name in options.shared.intersection(_SIZING) if options.axes else ():
             value = getattr(options, name)
             for axis, entry in enumerate(value[: len(nesting.offsets)]):
                 if entry is None:

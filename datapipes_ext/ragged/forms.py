@@ -15,14 +15,25 @@ from .readers.foreign import native
 from .readers.nodes import TEXT, is_iterator, read_iterator
 
 
+class DeferredBatch:
+    """Rows of a table, which are gathered only once it is known what for."""
+
+    def columns(self) -> dict[Any, Any]:
+        raise NotImplementedError
+
+    def selections(self) -> dict[Any, Any]:
+        """The columns, with a `Selection` for each that can be padded as it is gathered."""
+        raise NotImplementedError
+
+
 def as_batch(data: Any) -> Any:
     """`data` as a record of columns, a list or one of the columns that `is_column` accepts."""
     if type(data) is list or isinstance(data, Container):
         return data
     if isinstance(data, list):
         return list.copy(data)  # DataChunk iterates through a generator
-    if hasattr(type(data), "_as_columns"):
-        return data._as_columns()
+    if isinstance(data, DeferredBatch):
+        return data.columns()
     if records.holds_columns(data):
         return data
     data = native(data)

@@ -24,7 +24,8 @@ def pad_column(column: Column) -> tuple[Tensor, Tensor | None]:
         packed = column.pack()
         data = packed.values
         if nesting.offsets:
-            check_fill(nesting, "padding", options.padding, data.dtype)
+            if options.padding:
+                check_fill(nesting, "padding", options.padding, data.dtype)
             if suits_triton(data):
                 return pad_with_triton(packed)
             offsets = nesting.offsets[-1]

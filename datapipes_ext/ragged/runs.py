@@ -100,16 +100,18 @@ def host_words(values: Tensor) -> Array:
     return as_words(values.detach() if values.requires_grad else values).numpy()
 
 
-def in_parallel(work: Callable[[int, int], Any], count: int, nbytes: int) -> list[Any]:
-    """Call ``work(first, last)`` on parts of ``range(count)``, with torch's thread count."""
+def in_parallel(
+    work: Callable[..., bool], arguments: tuple[Any, ...], count: int, nbytes: int
+) -> bool:
+    """Whether ``work(*arguments, first, last)`` succeeds on all parts of ``range(count)``."""
     if nbytes < 2 * _BYTES_PER_THREAD:
-        return [work(0, count)]
+        return work(*arguments, 0, count)
     threads = max(1, min(torch.get_num_threads(), nbytes // _BYTES_PER_THREAD, count))
     own, *others = itertools.pairwise(count * part // threads for part in range(threads + 1))
     # A pool that outlived the call would not survive the fork of a DataLoader worker.
     with ThreadPoolExecutor(threads) as pool:
-        futures = [pool.submit(work, *part) for part in others]
-        return [work(*own), *(future.result() for future in futures)]
+        futures = [pool.submit(work, *arguments, *part) for part in others]
+        return all([work(*arguments, *own), *(future.result() for future in futures)])
 
 
 def place_runs(
@@ -137,12 +139,9 @@ def place_words(
     dense = source.shape[1:]
     width = math.prod(dense)
     out, fill = allocate(shape + dense, source.dtype, fill, offsets.item(-1) * width)
-    if out.size:
-        copy = functools.partial(
-            buffers.copy_runs, source.ravel(), starts, offsets, out.ravel(), targets, width, fill
-        )
-        if not all(in_parallel(copy, len(starts), out.nbytes)):
-            raise corrupt_offsets()
+    arguments = source.ravel(), starts, offsets, out.ravel(), targets, width, fill
+    if out.size and not in_parallel(buffers.copy_runs, arguments, len(starts), out.nbytes):
+        raise corrupt_offsets()
     return out
 
 
@@ -194,6 +193,6 @@ def gather_cells(values: Tensor, rows: Array | None, starts: Array, offsets: Arr
     def copy(first: int, last: int) -> bool:
         return buffers.copy_cells(source, chosen[first:last], starts, offsets, out[first:last])
 
-    if out.size and not all(in_parallel(copy, len(out), out.nbytes)):
+    if out.size and not in_parallel(copy, (), len(out), out.nbytes):
         raise corrupt_offsets()
     return from_words(out, values.dtype)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import batching
-from ..ragged.dtypes import Array, to_numpy
+from ..ragged.dtypes import Array, from_numpy, to_numpy
 from ..ragged.nesting import Nesting
 from ..ragged.ragged import Ragged
 from ..ragged.readers.arrow import to_list
@@ -22,9 +22,15 @@ from ..ragged.runs import (
     offsets_of,
     place_words,
 )
+from ..ragged.selection import Selection
 from .sizes import extents_of
 
 _INT32_MAX = 2**31 - 1
+
+
+def _tensor_compatible(piece: Array) -> Array:
+    """A contiguous view that torch accepts, though it may be of a read-only mapping."""
+    return from_numpy(piece).numpy()
 
 
 class Chunks:
@@ -32,7 +38,7 @@ class Chunks:
 
     def __init__(self, pieces: Sequence[Array], *, join: bool = False) -> None:
         kept = [piece for piece in pieces if len(piece)] or [pieces[0]]
-        self.pieces = [np.concatenate(kept)] if join else [*map(np.ascontiguousarray, kept)]
+        self.pieces = [np.concatenate(kept)] if join else [*map(_tensor_compatible, kept)]
         self.bounds = offsets_of(np.array([len(piece) for piece in self.pieces]))
         self._bytes = [batching.Chunk(piece.reshape(-1).view(np.uint8)) for piece in self.pieces]
 
@@ -89,6 +95,11 @@ class NumberColumn:
         return Ragged._from_arrays(
             values, axes, from_words(self.nulls.gather(starts, runs), torch.bool)
         )
+
+    def select(self, rows: Array) -> Tensor | Ragged | Selection:
+        if self.axes and self.nulls is None and len(self.values.pieces) == 1:
+            return Selection(self.values.pieces[0], self.dtype, self.axes, rows)
+        return self.take(rows)
 
     def extents(self) -> Array | None:
         return extents_of(self.axes, self.dense) if self.axes else None
@@ -163,6 +174,8 @@ class ObjectColumn:
                 [array[local.item()].as_py()] if len(local) == 1 else to_list(array.take(local))
             )
         return [items[position] for position in np.argsort(order).tolist()]
+
+    select = take
 
     def describe(self, rows: Array | None) -> str:
         return "object" if isinstance(self.data, list) else str(self.data.type)

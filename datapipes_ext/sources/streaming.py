@@ -16,6 +16,7 @@ from ..ragged.dtypes import Array
 from .epochs import Shard, Shuffler
 from .files import ParquetFiles, RowGroup
 from .planner import fixed_offsets, round_up, split_to
+from .rows import Rows
 from .table import ColumnStore, store_table
 
 _LANES = 8
@@ -45,7 +46,7 @@ class ParquetStream:
     def count(self, shard: Shard) -> int:
         return len(shard.steps(len(self._bounds(shard.ranks)[0])))
 
-    def batches(self, seeds: tuple[int, ...], shard: Shard, skip: int) -> Iterator[dict[Any, Any]]:
+    def batches(self, seeds: tuple[int, ...], shard: Shard, skip: int) -> Iterator[Rows]:
         starts, stops = self._bounds(shard.ranks)
         whole, extra = divmod(len(starts), shard.total)
         first = shard.number * whole + min(shard.number, extra)
@@ -77,7 +78,7 @@ class ParquetStream:
                 order = Shuffler(*seeds, shard.number, window).permutation(offsets[-1])
             table = self._load(lanes, shares)
             for start, stop in itertools.pairwise(offsets[max(skip - window, 0) :]):
-                yield table._take(order[start:stop])
+                yield table._defer(order[start:stop])
             del table  # before the next window is read
 
     def _load(self, lanes: list["_Lane"], shares: list[int]) -> ColumnStore:

@@ -119,10 +119,13 @@ class ColumnStore(Dataset[Any]):
         return self._take(positions(index, len(self)))
 
     def __getitems__(self, indices: Sequence[int]) -> Rows:
-        return Rows(self[indices], len(indices))
+        return self._defer(positions(indices, len(self)))
+
+    def _defer(self, rows: Array) -> Rows:
+        return Rows(self._columns, rows if self._rows is None else self._rows[rows])
 
     def _take(self, rows: Array) -> dict[Any, Any]:
-        return _take(self._columns, rows if self._rows is None else self._rows[rows])
+        return self._defer(rows).columns()
 
     def _extents(self, names: list[Any] | None) -> Extents:
         check_names(names or (), self._columns)
@@ -190,13 +193,6 @@ def _store_packed(packed: Any) -> Any:
     fields = records.fields(packed).items()
     return {
         str(key) if isinstance(key, str) else key: _store_packed(field) for key, field in fields
-    }
-
-
-def _take(columns: dict[Any, Any], rows: Array) -> dict[Any, Any]:
-    return {
-        name: _take(column, rows) if type(column) is dict else column.take(rows)
-        for name, column in columns.items()
     }
 
 

@@ -138,6 +138,10 @@ def numbered(tmp_path_factory):
     return build
 
 
+def read(pipe, shard, skip):
+    return [batch.columns()["id"].tolist() for batch in pipe.read(Assignment((0,), shard, skip))]
+
+
 @given(st.data())
 def test_shards_cover_each_row_once_and_can_start_anywhere(numbered, data):
     count, group = data.draw(st.integers(1, 60)), data.draw(st.sampled_from([1, 7, 100]))
@@ -147,11 +151,9 @@ def test_shards_cover_each_row_once_and_can_start_anywhere(numbered, data):
     steps, rows = [0] * ranks, []
     for rank, worker in itertools.product(range(ranks), range(workers)):
         shard = Shard(rank, ranks, worker, workers)
-        batches = [batch["id"].tolist() for batch in pipe.read(Assignment((0,), shard, 0))]
+        batches = read(pipe, shard, 0)
         skip = data.draw(st.integers(0, len(batches)))
-        assert [b["id"].tolist() for b in pipe.read(Assignment((0,), shard, skip))] == batches[
-            skip:
-        ]
+        assert read(pipe, shard, skip) == batches[skip:]
         assert len(batches) == pipe.count((0,), shard) and all(1 <= len(b) <= size for b in batches)
         steps[rank] += len(batches)
         rows += itertools.chain(*batches)

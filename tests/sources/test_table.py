@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 import datapipes_ext as dx
 
 from ..reference import assert_same
+from ..strategies import axis_options, batches
 
 NUMBERS = st.none() | st.integers(-(2**31), 2**31 - 1)
 COLUMNS = {
@@ -59,6 +60,21 @@ def test_a_table_gives_back_its_rows(chunks, data):
     expected["nested"] = {"x": [field["x"] for field in expected["nested"]]}
     assert plain(table[chosen]) == plain(pickle.loads(pickle.dumps(table))[chosen]) == expected
     assert form(table[chosen]) == form(table[:]) == form(table[[]])
+
+
+@given(batches(), st.data())
+def test_padding_while_gathering_equals_gathering_and_then_padding(batch, data):
+    rows, depth, dtype = batch
+    dense = data.draw(st.booleans())
+    ragged = dx.pack_nested(rows, dtype=dtype, ndim=depth + 1)
+    if dense:
+        ragged = dx.Ragged(ragged.values[:, None].repeat(1, 2), ragged.offsets)
+    pipe = dx.Table.from_arrow({"x": ragged.to_arrow()}).sample_batches(3, shuffle=True)
+    options = data.draw(axis_options(depth + dense)) | {"padding": 1, "mask": True}
+    options["dtype"] = data.draw(st.sampled_from([None, {"x": torch.float64}]))
+    fused = list(pipe.pad_nested(**options))
+    pipe.set_epoch(0)
+    assert_same(fused, [dx.pad_nested(columns, **options) for columns in pipe])
 
 
 ROWS = [
@@ -122,8 +138,8 @@ def test_from_rows_keeps_dtypes_and_objects():
 
 def test_a_data_loader_takes_the_batched_path(monkeypatch):
     table, calls = dx.Table.from_rows(ROWS), []
-    expected, take = table[:4], table._take
-    monkeypatch.setattr(table, "_take", lambda rows: calls.append(len(rows)) or take(rows))
+    expected, take = table[:4], table._defer
+    monkeypatch.setattr(table, "_defer", lambda rows: calls.append(len(rows)) or take(rows))
     stage = dx.PadNested(fill_null=0)
     assert_same(next(iter(DataLoader(table, 4, collate_fn=stage))), stage(expected))
     assert_same(next(iter(DataLoader(table, 4))), expected)

@@ -14,6 +14,7 @@ from ..offsets import Offsets
 from ..options import Options
 from ..ragged import Ragged
 from ..runs import corrupt_offsets
+from ..selection import Selected, Selection
 from .arrays import is_sparse, sparse_error
 from .nested import read_lists
 from .nodes import Nodes
@@ -23,15 +24,24 @@ def read_column(data: Any, options: Options, place: Place, nodes: Nodes) -> Colu
     """Read a list, a `Ragged`, a tensor or a numeric NumPy array."""
     if type(data) is list:
         return read_lists(data, Nesting(len(data), options, place), nodes)
-    if not isinstance(data, Ragged):
-        data = _dense(data, place)._unfold(1)
-    asks_for_mask = options.mask and "mask" not in options.shared
-    depth = options.axes if data.offsets else max(options.required_axes, bool(asks_for_mask))
-    data = data._unfold(depth)
-    nesting = Nesting(len(data), options, place)
-    axes = data._offsets.arrays()
-    if axes and (not len(axes[-1]) or axes[-1][-1] != data.values.shape[0]):
+    return read_packed(
+        data if isinstance(data, Ragged) else _dense(data, place)._unfold(1), options, place
+    )
+
+
+def read_packed(data: Ragged | Selection, options: Options, place: Place) -> Column:
+    if isinstance(data, Selection):
+        if options.axes <= len(data.axes):
+            return Selected(data, Nesting(len(data.rows), options, place))
+        data = data.gather()
+    if options.axes or options.mask:
+        asks_for_mask = options.mask and "mask" not in options.shared
+        depth = options.axes if data.offsets else max(options.required_axes, bool(asks_for_mask))
+        data = data._unfold(depth)
+    axes, count = data._offsets.arrays(), data.values.shape[0]
+    if axes and (not len(axes[0]) or not len(axes[-1]) or axes[-1].item(-1) != count):
         raise corrupt_offsets()
+    nesting = Nesting(len(axes[0]) - 1 if axes else count, options, place)
     return Packed(nesting, data.values, nesting.extend(axes), data.nulls, data.offsets)
 
 

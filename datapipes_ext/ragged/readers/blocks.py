@@ -109,11 +109,12 @@ class Blocks(Column):
         ]
         pairs = list(zip(slots.tolist(), filled.tolist(), strict=True))
 
-        def write(first: int, last: int) -> None:
+        def write(first: int, last: int) -> bool:
             for slot, index in pairs[first:last]:
                 _write_block(cells[slot], blocks[index], left, fill)
+            return True
 
-        in_parallel(write, len(pairs), out.nbytes)
+        in_parallel(write, (), len(pairs), out.nbytes)
         return from_words(out, dtype)
 
 
