@@ -1,4 +1,4 @@
-"""Usage: python -m benchmarks [SUITE[:WORDS] ...]"""
+"""Usage: python -m benchmarks [SUITE[:WORDS] ... | --publish]"""
 
 import importlib
 import sys
@@ -7,21 +7,42 @@ import torch
 
 from .harness import HEADER, Figure, measure
 
-SUITES = ["lists", "arrays", "options", "embedding", "pipes", "tables", "workers"]
+SUITES = [
+    "lists",
+    "arrays",
+    "embedding",
+    "pipes",
+    "tables",
+    "workers",
+    "pipelines",
+    "options",
+    "front_ends",
+]
 
 
-def main(selection):
-    torch.set_num_threads(1)
-    for entry in selection or SUITES:
+def run(selection):
+    """Yield each line of the report, with its result if it has one."""
+    for entry in selection:
         name, _, words = entry.partition(":")
         suite = importlib.import_module(f"benchmarks.{name}")
-        print(f"\n### {suite.__doc__.splitlines()[0].rstrip('.')}\n\n{HEADER}")
+        yield f"\n### {suite.__doc__.splitlines()[0].rstrip('.')}\n\n{HEADER}", None
         for case in suite.cases():
             if isinstance(case, Figure):
-                print(case.row(), flush=True)
+                yield case.row(), None
             elif words in case.name:
-                for result in measure(case):
-                    print(result.row(), flush=True)
+                yield from ((result.row(), result) for result in measure(case))
+
+
+def main(arguments):
+    torch.set_num_threads(1)
+    publishing = arguments == ["--publish"]
+    lines, results = [], []
+    for line, result in run(SUITES if publishing or not arguments else arguments):
+        print(line, flush=True)
+        lines.append(line)
+        results += [result] * bool(result)
+    if publishing:
+        importlib.import_module("benchmarks.publish").publish(lines, results)
 
 
 if __name__ == "__main__":

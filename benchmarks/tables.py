@@ -87,8 +87,9 @@ def cases():
         yield epoch_case(name, table, arrow, size, dataset)
     for front_end in ("Loader", "DataLoader"):
         yield epoch_case(name, table, arrow, 256, front_end=front_end)
+    # The peer keeps its one chunk, on which Arrow's take is at its best.
     chunked = dx.Table.from_arrow(pa.Table.from_batches(arrow.to_batches(1000)))
-    yield epoch_case("the same in 33 chunks", chunked, arrow, 1024)
+    yield epoch_case("the same in 33 chunks, the peer in one", chunked, arrow, 1024)
     if path := real_file("retail_invoices.parquet"):
         columns = ["items", "quantities", "prices"]
         invoices, arrow = dx.Table.from_parquet(path, columns), pq.read_table(path, columns=columns)

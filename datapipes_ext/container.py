@@ -1,5 +1,6 @@
 """What `Ragged`, `Padded` and `MultiEmbeddingTensor` have in common."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -30,6 +31,8 @@ class Container:
             cls._flatten,
             cls._unflatten,
             serialized_type_name=f"{cls.__module__}.{cls.__name__}",
+            to_dumpable_context=lambda context: context,
+            from_dumpable_context=_from_json,
             flatten_with_keys_fn=cls._flatten_with_keys,
         )
 
@@ -102,6 +105,9 @@ class Container:
     def detach(self) -> Self:
         return self._map(Tensor.detach)
 
+    def __copy__(self) -> Self:
+        return self._with_tensors(self._tensors())
+
     def __getstate__(self) -> dict[str, Any]:
         return {"version": FORMAT_VERSION, **self._map(without_spare_storage)._arguments()}
 
@@ -114,6 +120,12 @@ class Container:
                 f"reads format {FORMAT_VERSION}. Upgrade datapipes_ext."
             )
         type(self).__init__(self, **arguments)
+
+
+def _from_json(context: Any) -> Any:
+    if isinstance(context, list):
+        return tuple(map(_from_json, context))
+    return math.nan if context != context else context
 
 
 def without_spare_storage(tensor: Tensor) -> Tensor:

@@ -162,6 +162,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         self._pipeline.check_sharded(self._shard().total)
+        self._pipeline.hand_over()
         return self._iterate()
 
     def _iterate(self) -> Iterator[Any]:

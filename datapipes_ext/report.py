@@ -14,6 +14,7 @@ from .ragged.options import AS_IT_IS, check_count
 from .ragged.padded import Padded
 from .ragged.ragged import Ragged
 from .ragged.runs import lengths_of
+from .sources.sampler import is_table
 from .tree import records
 
 _PERCENTILES = (50, 90, 99, 100)
@@ -71,6 +72,8 @@ def padding_report(pipe: Iterable[Any], batches: int = 100) -> None:
     ``mask=True``: in a plain tensor every cell counts as real. A pipe that has a state is put
     back where it was.
     """
+    if is_table(pipe):
+        raise TypeError("padding_report needs batches, such as table.sample_batches(64).")
     stateful: Any = pipe if hasattr(pipe, "load_state_dict") else None
     state = None if stateful is None else stateful.state_dict()
     fields: dict[str, _Field] = {}
@@ -78,7 +81,7 @@ def padding_report(pipe: Iterable[Any], batches: int = 100) -> None:
         packed = batch if isinstance(batch, Padded) else collate(batch, AS_IT_IS)
         for name, column in _columns(packed, ""):
             fields.setdefault(name, _Field()).add(column)
-    if state is not None:
+    if state is not None and state.get("position", 0) is not None:
         stateful.load_state_dict(state)
     rows = [["field", "dtype", "p50", "p90", "p99", "max", "real", "largest batch"]]
     rows += [[name, *field.row()] for name, field in fields.items()]

@@ -3,6 +3,7 @@
 Each serves as a `collate_fn`, in ``pipe.map(...)`` and in `torchdata.nodes.Mapper`.
 """
 
+import sys
 from collections.abc import Sequence
 from typing import Any, TypedDict, TypeVar, Unpack
 
@@ -15,6 +16,7 @@ from .devices import DeviceLike
 from .embedding.build import Builder, Layout, Widths
 from .ragged.batches import collate
 from .ragged.dtypes import Number
+from .ragged.forms import Samples
 from .ragged.options import Keep, PerAxis, PerField, Settings, Side
 
 T = TypeVar("T")
@@ -80,7 +82,16 @@ class ToMultiEmbedding:
         self._build = Builder(columns, into, widths, dtype, fill_null, layout)
 
     def __call__(self, batch: Any) -> Any:
+        if type(batch) is list and batch and hasattr(batch[0], "ndim") and _is_collating():
+            batch = Samples(batch)
         return self._build(batch)
+
+
+def _is_collating() -> bool:
+    """Whether a DataLoader has called the stage, whose plain list then holds samples."""
+    caller = sys._getframe(2)
+    fetcher = caller.f_locals.get("self") if caller.f_code.co_name == "fetch" else None
+    return getattr(fetcher, "auto_collation", False) is True
 
 
 class ToDevice:

@@ -46,6 +46,8 @@ class Splitter:
             self._check_mapping(row, index)
         elif type(row) not in (tuple, list) or len(row) != self.length:
             self._check_sequence(row, index)
+        if self.length is not None and hasattr(row, "iloc"):
+            row = row.iloc  # a pandas Series is read by position
         return [row[key] for key in self.keys]
 
     def _check_mapping(self, row: Any, index: Any) -> None:

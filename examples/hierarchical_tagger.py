@@ -25,7 +25,8 @@ def encode(document, tags):
 def collate(samples):
     # Padding lines as well would leave almost no real cells, so merge them away first.
     batch = {key: ragged.merge(1) for key, ragged in dx.pack_nested(samples).items()}
-    return dx.pad_nested(batch, {"tags": -100}, max_length=(MAX_WORDS, MAX_BYTES), mask=True)
+    limits = {"bytes": (MAX_WORDS, MAX_BYTES), "tags": MAX_WORDS}
+    return dx.pad_nested(batch, {"tags": -100}, max_length=limits, mask=True)
 
 
 class Tagger(nn.Module):

@@ -71,6 +71,25 @@ def test_pytree(container):
     assert all(torch.is_tensor(leaf) for _, leaf in pytree.tree_flatten_with_path(container)[0])
 
 
+def test_export_survives_saving():
+    class Sum(torch.nn.Module):
+        def forward(self, padded, ragged, embedding):
+            return padded.data.nansum() + ragged.values.sum() + embedding.unbind()[1].sum()
+
+    def inputs():
+        return dx.pad_nested(ROWS, float("nan"), mask=True), build()["ragged"], build()["embedding"]
+
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(Sum(), inputs()), file)
+    assert torch.export.load(io.BytesIO(file.getvalue())).module()(*inputs()) == 16
+
+
+def test_a_packed_tuple_of_single_numbers():
+    packed = dx.pack_nested([(1, 2.0), (3, 4.0)])
+    assert len(pytree.tree_leaves(packed)) == 2
+    assert_same(dx.pad_nested(torch.load(io.BytesIO(saved(packed)))), tuple(packed))
+
+
 def test_the_loader_pins_every_tensor(container, monkeypatch):
     pinned = []
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda t, *_: pinned.append(t) or t.clone())
@@ -89,11 +108,15 @@ def test_default_collate_undoes_indexing():
 
 
 def test_compile_without_graph_breaks():
+    unpacks = torch.__version__ >= "2.7"
+
     def step(ragged, padded, embedding):
-        data, mask = padded
+        # Before 2.7, torch compiles no unpacking of an object.
+        data, mask = padded if unpacks else (padded.data, padded.mask)
         total = (data * mask).sum() + padded.lengths[0].sum() + embedding.offset.sum()
         total = total + (ragged.values * ragged.positions()).sum() + ragged.merge(1).lengths().sum()
         total = total + sum(column.sum() for column in embedding.unbind()) + embedding[0, "a"].sum()
+        total = total + embedding[:, "a"].values.sum() + embedding[:1, 1:][..., [True]].values.sum()
         return total + len(ragged), embedding[[0, 0], [1, 0]], ragged.to(torch.half), padded
 
     compiled = torch.compile(step, fullgraph=True, backend="aot_eager")

@@ -9,10 +9,11 @@ from torch.utils.data import IterDataPipe
 
 from ..places import describe
 from ..ragged.dtypes import Array
+from ..ragged.forms import Samples
 from ..ragged.options import check_count, check_seed
 from ..sources.epochs import Shard, Shuffler
 from ..sources.planner import Limits, Planner
-from ..sources.sampler import BatchPlanner, read_row
+from ..sources.sampler import BatchPlanner, is_table, read_row
 from ..sources.sizes import By, measure_rows, names_in
 from .base import Hidden
 from .seekable import Assignment, SeekableSource, refuse_blind_replay
@@ -50,7 +51,7 @@ class SampleBatchesIterDataPipe(SeekableSource):
             seed=seed,
             drop_last=drop_last,
         )
-        self.runs_user_code = not hasattr(type(self.data.value), "_defer")
+        self.runs_user_code = not is_table(self.data.value)
         self.rows = len(self.data.value)
 
     @property
@@ -72,11 +73,12 @@ class SampleBatchesIterDataPipe(SeekableSource):
 
     def _fetch(self, rows: Array) -> Any:
         source = self.data.value
-        if not self.runs_user_code:
+        if is_table(source):
             return source._defer(rows)
         if callable(getattr(type(source), "__getitems__", None)):
-            return source.__getitems__(rows.tolist())
-        return [read_row(source, row) for row in rows.tolist()]
+            batch = source.__getitems__(rows.tolist())
+            return Samples(batch) if type(batch) is list else batch
+        return Samples([read_row(source, row) for row in rows.tolist()])
 
 
 class BucketBySizeIterDataPipe(IterDataPipe[list[Any]]):
@@ -140,5 +142,5 @@ class BucketBySizeIterDataPipe(IterDataPipe[list[Any]]):
             left = np.ones(len(rows), np.bool_)
             for batch in plan.batches(range(len(plan.starts))):
                 left[batch] = False
-                yield [rows[row] for row in batch.tolist()]
+                yield Samples([rows[row] for row in batch.tolist()])
             rows = list(itertools.compress(rows, left))

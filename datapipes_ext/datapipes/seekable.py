@@ -37,7 +37,7 @@ def refuse_blind_replay() -> None:
     frame = inspect.currentframe()
     while frame := frame.f_back if frame else None:
         module = frame.f_globals.get("__name__", "")
-        if module == "datapipes_ext.datapipes.shares":
+        if module.startswith(f"{__package__}.shares"):  # our own Loader, which is built on one
             return
         if module.startswith("torchdata.stateful_dataloader"):
             raise RuntimeError(
@@ -74,6 +74,7 @@ class SeekableSource(IterDataPipe[Any]):
         self.shard = Shard()
         self.assignment: Assignment | None = None
         self.loader_seed: int | None = None
+        self._has_loader = False  # whose reading `progress` does not see
 
     @property
     def signature(self) -> str:
@@ -87,8 +88,6 @@ class SeekableSource(IterDataPipe[Any]):
         raise NotImplementedError
 
     def __len__(self) -> int:
-        if self.assignment:
-            return self.count(self.assignment.seeds, self.assignment.shard)
         return self.count((0, self.progress.epoch), self.shard)
 
     def __iter__(self) -> Iterator[Any]:
@@ -105,6 +104,7 @@ class SeekableSource(IterDataPipe[Any]):
         if loader_seed is not None:
             # The copy in a new worker has not counted the epochs, but this seed is new each time.
             return self.read(Assignment((loader_seed,), self.shard, 0))
+        self._has_loader = False
         epoch, position = self.progress.upcoming
         return self.progress.track(self.read(Assignment((0, epoch), self.shard, position)))
 
@@ -114,21 +114,36 @@ class SeekableSource(IterDataPipe[Any]):
     def set_seed(self, seed: int) -> None:
         if self.shuffles:
             refuse_blind_replay()
+        self.hand_to_loader()
         self.loader_seed = seed
+
+    def hand_to_loader(self) -> None:
+        if self.progress.upcoming[1]:
+            raise RuntimeError(
+                "A state has been loaded into this source, but a loader decides where to "
+                "start. Save and load the state of a datapipes_ext.Loader instead."
+            )
+        self._has_loader = True
 
     def set_epoch(self, epoch: int) -> None:
         """Make `epoch` the next one, when this pipe is iterated without a loader."""
-        self.loader_seed = None
+        self.loader_seed, self._has_loader = None, False
         self.progress.set_epoch(epoch)
 
     def _identity(self) -> dict[str, Any]:
         return {"source": self.signature, "shards": self.shard.total}
 
     def state_dict(self) -> dict[str, Any]:
-        return self.progress.state(self._identity())
+        state = self.progress.state(self._identity())
+        return state | {"position": None} if self._has_loader else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.loader_seed = None
+        if state.get("position", 0) is None:
+            raise ValueError(
+                "This state was taken from a source that a loader was reading, and does not know "
+                "how far it had come. Save and load the state of a datapipes_ext.Loader instead."
+            )
+        self.loader_seed, self._has_loader = None, False
         self.progress.load(state, self._identity())
 
 

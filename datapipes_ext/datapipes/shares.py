@@ -2,19 +2,17 @@
 
 import contextlib
 import itertools
-import random
 import weakref
 from collections.abc import Generator, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import IterDataPipe
 from torch.utils.data.datapipes.iter import Collator, Mapper
 from torch.utils.data.graph import traverse_dps
 from torch.utils.data.graph_settings import apply_random_seed, apply_sharding, get_all_graph_pipes
 
-from ..sources.epochs import Shard, Shuffler
+from ..sources.epochs import Shard, Shuffler, seeded
 from .base import known_length
 from .device import ToDeviceIterDataPipe
 from .seekable import Assignment, InOrder, SeekableSource
@@ -41,6 +39,8 @@ class Pipeline:
         self.is_sharded = _is_sharded(graph)
         self.seekable = _seekable_source(self.pipe)
         pipes = get_all_graph_pipes(graph)
+        self.sources = [pipe for pipe in pipes if isinstance(pipe, SeekableSource)]
+        self.streams = [pipe for pipe in pipes if isinstance(pipe, IterSource)]
         self.signature = " < ".join(map(_describe, pipes))
         self.runs_user_code = any(
             not isinstance(pipe, _OUR_STAGES) and getattr(pipe, "runs_user_code", True)
@@ -68,7 +68,7 @@ class Pipeline:
             return len(self.pipe)
         total = 0
         for worker in range(shard.workers):
-            with self._assigned(seed, epoch, shard._replace(worker=worker), 0):
+            with self._sharded(seed, epoch, shard._replace(worker=worker)):
                 total += len(self.pipe)
         return total
 
@@ -80,28 +80,39 @@ class Pipeline:
         worker = (shard.worker + position) % shard.workers
         skip = len(range(worker, position, shard.workers))
         base = int(Shuffler(seed, epoch, shard.rank).words(1)[0])
-        randomness = _OwnRandomness(restores=torch.utils.data.get_worker_info() is None)
-        with self._assigned(seed, epoch, shard._replace(worker=worker), skip):
+        in_main = torch.utils.data.get_worker_info() is None
+        assignment = Assignment((seed, epoch), shard._replace(worker=worker), skip)
+        with self._sharded(seed, epoch, assignment.shard):
             batches = None
             for step in itertools.count(worker + skip * shard.workers, shard.workers):
-                with randomness.seeded(base + step) if self.runs_user_code else _NOTHING:
-                    batches = iter(self.pipe) if batches is None else batches
-                    batch = next(batches, _END)
+                with seeded(base + step, restore=in_main) if self.runs_user_code else _NOTHING:
+                    # Only for this step: in between, the pipe is its user's to iterate.
+                    self._assign(assignment)
+                    try:
+                        batches = iter(self.pipe) if batches is None else batches
+                        batch = next(batches, _END)
+                    finally:
+                        self._assign(None)
                 if batch is _END:
                     return
                 yield batch
 
+    def hand_over(self) -> None:
+        for source in self.sources:
+            source.hand_to_loader()
+
+    def _assign(self, assignment: Assignment | None) -> None:
+        for source in self.sources:
+            source.assignment, source.loader_seed = assignment, None
+
     @contextlib.contextmanager
-    def _assigned(self, seed: int, epoch: int, shard: Shard, skip: int) -> Iterator[None]:
-        pipes = get_all_graph_pipes(traverse_dps(self.pipe))
+    def _sharded(self, seed: int, epoch: int, shard: Shard) -> Iterator[None]:
         apply_sharding(self.pipe, shard.total, shard.number)
         shared_seed = int(Shuffler(seed, epoch).words(1)[0])
         apply_random_seed(self.pipe, torch.Generator().manual_seed(shared_seed))
-        for pipe in pipes:
-            if isinstance(pipe, SeekableSource):
-                pipe.assignment = Assignment((seed, epoch), shard, skip)
-            elif isinstance(pipe, IterSource):
-                pipe.set_epoch(epoch)
+        self._assign(None)
+        for number, stream in enumerate(self.streams):
+            stream.begin_epoch(epoch, shared_seed + number)
         ticket = _readers[self.pipe] = next(_tickets)
         try:
             yield
@@ -110,35 +121,6 @@ class Pipeline:
             if _readers.get(self.pipe) == ticket:
                 del _readers[self.pipe]
                 apply_sharding(self.pipe, 1, 0)
-                for pipe in pipes:
-                    if isinstance(pipe, SeekableSource):
-                        pipe.assignment = pipe.loader_seed = None
-
-
-class _OwnRandomness:
-    """Seeds the global generators for each batch, so that random transforms resume exactly."""
-
-    def __init__(self, *, restores: bool) -> None:
-        self.restores = restores
-
-    @contextlib.contextmanager
-    def seeded(self, seed: int) -> Iterator[None]:
-        generator = torch.default_generator
-        saved: Any = self.restores and (
-            random.getstate(),
-            np.random.get_state(),
-            generator.get_state(),
-        )
-        random.seed(seed)
-        np.random.seed(random.getrandbits(32))
-        generator.manual_seed(random.getrandbits(63))
-        try:
-            yield
-        finally:
-            if saved:
-                random.setstate(saved[0])
-                np.random.set_state(saved[1])
-                generator.set_state(saved[2])
 
 
 def _is_sharded(graph: Any) -> bool:
@@ -166,6 +148,8 @@ def _describe(pipe: Any) -> str:
     if hasattr(type(pipe), "signature"):
         return f"source({pipe.signature})"
     details = [f"{name}={vars(pipe)[name]}" for name in _SETTINGS if name in vars(pipe)]
+    if name := getattr(vars(pipe).get("filter_fn"), "__name__", None):
+        details.append(f"filter={name}")
     if len(traverse_dps(pipe)[id(pipe)][1]) == 0:
         details.append(f"length={known_length(pipe)}")
     hooks = [name for name in ("apply_sharding", "set_seed") if hasattr(type(pipe), name)]

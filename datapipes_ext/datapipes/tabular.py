@@ -5,7 +5,8 @@ from typing import Any
 
 from ..ragged.options import check_count, check_seed
 from ..sources.epochs import Shard
-from ..sources.files import ParquetFiles, Paths
+from ..sources.files import ParquetFiles
+from ..sources.finding import Paths
 from ..sources.sizes import By
 from ..sources.streaming import ParquetStream
 from ..sources.table import ColumnStore

@@ -24,8 +24,8 @@ class _Pass:
     """One reading of the source, with a queue of unread values for each column.
 
     A column that starts again normally starts a new pass. The exception is a peek: if another
-    column has joined since, and is still being read, the two are meant to be read together, and
-    the first gets its values again.
+    column has joined since, and is still being read or has read further, the two are meant to
+    be read together, and the first gets its values again.
     """
 
     def __init__(self, source: Any, splitter: Splitter, buffer_size: int | None) -> None:
@@ -46,7 +46,8 @@ class _Pass:
     def join(self, column: int) -> object | None:
         """A token for reading this column from the start, or None if that needs a new pass."""
         if column not in self.unjoined:
-            if not self.joined_since.get(column, set()) & self.readers.keys():
+            later = self.joined_since.get(column, set())
+            if not later or not (later & self.readers.keys() or self.queues[column]):
                 return None
             self.queues[column].extendleft(reversed(self.peeked[column]))
         token = self.readers[column] = [threading.get_ident()]

@@ -5,7 +5,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import MapDataPipe
 
@@ -13,62 +13,63 @@ from ..unzipping import Splitter
 from .base import Transient, known_length, read_in_order
 
 WINDOW = 1000
+_NEVER_IDLE = 2**63
 _starting = threading.Lock()
 
 
-class _Recent:
-    """Recent rows, and when each column read them.
+class _Evaluation(NamedTuple):
+    values: Sequence[Any]
+    read_at: list[int]  # when each column last read them, or 0
 
-    Reading a row again normally evaluates it again. The exception is a peek: if another column
-    has read the row while this one was idle, the two are meant to be read together.
-    """
+
+class _Recent:
+    """The evaluations that columns may still share."""
 
     def __init__(self, columns: int, size: int | None) -> None:
-        self.size = size
+        self.epoch = min(size or WINDOW, WINDOW)  # so many reads in a row are no batch or peek
         self.process = os.getpid()
         self.lock = threading.Lock()
-        self.rows: OrderedDict[Any, tuple[Sequence[Any], list[int]]] = OrderedDict()
+        self.rows: OrderedDict[Any, _Evaluation] = OrderedDict()
         self.clock = 0
         self.active_at = [0] * columns  # when each column last read a row that was new to it
-        self.reader = self.streak = 0  # the last column to read, and how many rows in a row
+        self.reader = self.streak = 0  # the last column to read, and how many times in a row
 
     def read(self, source: Any, splitter: Splitter, column: int, index: Any) -> Any:
         self.clock += 1
-        entry = self.rows.get(index)
-        if entry is None or (entry[1][column] and not self._was_peek(entry[1], column)):
-            entry = splitter.split(source[index], index), [0] * len(self.active_at)
-            self.rows.pop(index, None)
-            self._make_room()
-            self.rows[index] = entry
-        values, read_at = entry
-        if not read_at[column]:
-            self._note_activity(column)
-        read_at[column] = self.clock
-        return values[column]
-
-    def _was_peek(self, read_at: list[int], column: int) -> bool:
-        idle_since = self.active_at[column]
-        return any(time > idle_since for other, time in enumerate(read_at) if other != column)
-
-    def _note_activity(self, column: int) -> None:
         self.streak = self.streak + 1 if column == self.reader else 1
         self.reader = column
-        self.active_at[column] = self.clock
-        # To read every row is an epoch and no peek, however idle the column is afterwards.
-        if self.size is not None and self.streak >= self.size:
-            self.active_at[column] = 2**63
+        row = self.rows.get(index)
+        if row is None or (row.read_at[column] and not self._still_shared(row, column)):
+            row = _Evaluation(splitter.split(source[index], index), [0] * len(self.active_at))
+            self.rows.pop(index, None)
+            self._make_room()
+            self.rows[index] = row
+        if not row.read_at[column]:
+            self.active_at[column] = _NEVER_IDLE if self.streak >= self.epoch else self.clock
+        row.read_at[column] = self.clock
+        return row.values[column]
+
+    def _still_shared(self, row: _Evaluation, column: int) -> bool:
+        """Whether a column that reads a row again must get the same values, to stay aligned."""
+        if self.clock - row.read_at[column] < self.streak <= self.epoch:
+            return True  # the index is twice in one batch
+        # If another column has read the row while this one was idle, this one had only peeked.
+        idle_since = self.active_at[column]
+        return any(time > idle_since for other, time in enumerate(row.read_at) if other != column)
 
     def _make_room(self) -> None:
         while self.rows:
-            _, read_at = next(iter(self.rows.values()))
-            finished = all(read_at) and max(read_at) < min(self.active_at)
+            row = next(iter(self.rows.values()))
+            finished = all(row.read_at) and max(row.read_at) < min(self.active_at)
             if not finished and len(self.rows) <= WINDOW:
                 break
             self.rows.popitem(last=False)
 
     def start_epoch(self, column: int) -> None:
-        if any(read_at[column] for _, read_at in self.rows.values()):
+        """Start afresh, unless other columns have read rows that this one is yet to share."""
+        if all(row.read_at[column] for row in self.rows.values()):
             self.rows.clear()
+            self.streak = 0
 
 
 class _Shared(MapDataPipe[Any]):
@@ -103,6 +104,8 @@ class UnzipMapDataPipe(MapDataPipe[Any]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self[row] for row in range(len(self))[index]]
+        if isinstance(index, list):
+            return self.__getitems__(index)
         if hasattr(index, "__index__"):
             index = operator.index(index)
             if index < 0 and index >= -len(self):
@@ -110,6 +113,10 @@ class UnzipMapDataPipe(MapDataPipe[Any]):
         shared, recent = self.shared, self.shared.recent
         with recent.lock:
             return recent.read(shared.upstream, shared.splitter, self.column, index)
+
+    def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
+        values = {index: self[index] for index in dict.fromkeys(indices)}
+        return [values[index] for index in indices]
 
     def __iter__(self) -> Iterator[Any]:
         recent = self.shared.recent

@@ -1,6 +1,7 @@
 """`as_datapipe`: any source of samples as a datapipe."""
 
 import importlib
+import itertools
 import operator
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,9 +10,9 @@ from typing import Any
 from torch.utils.data import Dataset, IterableDataset, IterDataPipe, MapDataPipe
 
 from ..places import describe
-from ..sources.epochs import Shard
+from ..sources.epochs import Shard, seeded
 from ..sources.sampler import read_row
-from .base import Hidden, read_in_order
+from .base import Hidden, read_in_order, share_state
 from .seekable import shard_from_torch
 
 
@@ -46,11 +47,15 @@ class IterSource(IterDataPipe[Any]):
     def __init__(self, source: Any) -> None:
         self.data = Hidden(source)
         self.started = False
+        self.shared_seed: int | None = None
+        if type(self) is IterSource:
+            share_state(self, source)
 
     def __len__(self) -> int:
         return len(self.data.value)
 
-    def set_epoch(self, epoch: int) -> None:
+    def begin_epoch(self, epoch: int, shared_seed: int) -> None:
+        self.shared_seed = shared_seed
         if hasattr(self.data.value, "set_epoch"):
             self.data.value.set_epoch(epoch)
 
@@ -58,6 +63,15 @@ class IterSource(IterDataPipe[Any]):
         return self.data.value
 
     def __iter__(self) -> Iterator[Any]:
+        seed, self.shared_seed = self.shared_seed, None
+        if seed is None or type(self) is not IterSource:
+            return self._open()
+        # A source that shuffles itself as it starts must do so alike for all who share it out.
+        with seeded(seed):
+            iterator = self._open()
+            return itertools.chain([*itertools.islice(iterator, 1)], iterator)
+
+    def _open(self) -> Iterator[Any]:
         source = self._source()
         iterator: Iterator[Any] = iter(source)
         if iterator is source and self.started and not isinstance(source, IterableDataset):

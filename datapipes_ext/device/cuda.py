@@ -14,12 +14,15 @@ class Cuda:
     def __init__(self, device: torch.device) -> None:
         refuse_forked_cuda(device)
         # Plain "cuda" is the caller's current device, which another thread would not share.
-        index = torch.cuda.current_device() if device.index is None else device.index
-        self.device = torch.device("cuda", index)
+        self._current = torch.cuda.current_device()
+        self.device = torch.device("cuda", self._current if device.index is None else device.index)
 
     def adopt_thread(self, stream: Any) -> None:
-        torch.cuda.set_device(self.device)
         torch.cuda.set_stream(stream)
+        torch.cuda.set_device(self._current)
+
+    def is_on_side_stream(self) -> bool:
+        return bool(self.current_stream() != torch.cuda.default_stream(self.device))
 
     def current_stream(self) -> Any:
         return torch.cuda.current_stream(self.device)
@@ -40,4 +43,5 @@ class Cuda:
         return target.move_tensor(tensor)
 
     def keep_for(self, stream: Any, allocation: Tensor) -> None:
-        allocation.record_stream(stream)
+        if allocation.device == self.device and allocation.layout is torch.strided:
+            allocation.record_stream(stream)

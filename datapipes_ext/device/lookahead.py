@@ -15,7 +15,8 @@ rules keep that safe:
    that the thread waits for. So memory stays bounded, even when Python runs far ahead of the GPU.
 6. Upstream code, and the `to` of any leaf that is not a plain CPU tensor, run on the stream that
    was current when iteration began, as they would without a thread. If a batch has such leaves,
-   the consumer waits for that stream too.
+   the thread waits for that stream, which stands in for rules 1 and 4. Tensors inside an object
+   with its own `to` are out of reach of rule 2, and stay tied to that stream.
 """
 
 import queue
@@ -26,6 +27,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..tree.walk import leaves
 from .cuda import Cuda
 from .target import Target
 from .transfer import move_batch, upload
@@ -37,7 +39,7 @@ _SECONDS_TO_STOP = 10
 
 class _InFlight(NamedTuple):
     batch: Any
-    events: list[Any]
+    copied: Any
     allocations: list[Tensor]
 
 
@@ -63,13 +65,14 @@ def look_ahead(
     def start(batch: Any) -> _InFlight:
         with cuda.on(side):
             started = upload(batch, target, cuda)
-        events = [side.record_event()]
+        copied, allocations = side.record_event(), started.allocations
         moved = started.rebuild(batch, target)
         if started.has_other_leaves:
-            events.append(home.record_event())  # rule 6
+            home.record_event().synchronize()  # rule 6
+            allocations += [leaf for leaf in leaves(moved) if type(leaf) is Tensor and leaf.is_cuda]
         if started.reads_pinned_source:
-            events[0].synchronize()  # rule 4
-        return _InFlight(moved, events, started.allocations)
+            copied.synchronize()  # rule 4
+        return _InFlight(moved, copied, allocations)
 
     def produce() -> None:
         try:
@@ -90,8 +93,7 @@ def look_ahead(
     def hand_over(item: _InFlight) -> Any:
         stream = cuda.current_stream()
         permits.put(stream.record_event())  # rule 5
-        for event in item.events:
-            stream.wait_event(event)  # rule 1
+        stream.wait_event(item.copied)  # rule 1
         for allocation in item.allocations:
             cuda.keep_for(stream, allocation)  # rule 2
         return item.batch

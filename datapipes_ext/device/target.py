@@ -1,6 +1,7 @@
 """Where a batch goes, and how one leaf of it gets there."""
 
 import copy
+import difflib
 import functools
 import inspect
 from collections.abc import Callable
@@ -13,7 +14,10 @@ from torch import Tensor
 from ..devices import DeviceLike, check_device
 from ..places import describe
 from ..tree.kinds import has_to_method
+from ..tree.walk import map_leaves
 
+_KEYWORDS = {"non_blocking", "memory_format", "copy"}
+_ALL_OPTIONS = [*_KEYWORDS, "dtype", "prefetch"]
 _RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
 
@@ -27,6 +31,12 @@ class Target:
                 f"dtype casts floating-point tensors only, so it must be a floating-point "
                 f"torch.dtype; got {describe(dtype)}."
             )
+        # Other keywords are for objects with their own `to`, so only a slip can be refused.
+        for name in keywords.keys() - _KEYWORDS:
+            if meant := difflib.get_close_matches(name, _ALL_OPTIONS, 1, 0.75):
+                raise TypeError(
+                    f"This to_device has no option {name!r}; the nearest is {meant[0]}."
+                )
         self.dtype = dtype
         # Only a copy to CUDA is safe to leave unfinished: elsewhere the caller could read too soon.
         self.non_blocking = bool(keywords.pop("non_blocking", False)) and self.device.type == "cuda"
@@ -56,7 +66,7 @@ class Target:
             return leaf.to(self.device) if self._only_moves else self.move_tensor(leaf)
         if not is_movable(leaf):
             return leaf
-        offered = self.keywords | {"non_blocking": self.non_blocking}
+        offered = self.keywords | ({"non_blocking": True} if self.non_blocking else {})
         if isinstance(leaf, torch.nn.Module):
             offered = {
                 key: offered[key] for key in offered.keys() & {"non_blocking", "memory_format"}
@@ -65,13 +75,22 @@ class Target:
             if self.dtype and not any(map(torch.is_complex, (*leaf.parameters(), *leaf.buffers()))):
                 offered["dtype"] = self.dtype
         else:
-            leaf = copy.copy(leaf)  # in case its `to` works in place
+            leaf = _spare_copy(leaf)
         accepted = _accepted_keywords(type(leaf).to)
         keywords = {
             key: value for key, value in offered.items() if accepted is None or key in accepted
         }
         moved = leaf.to(self.device, **keywords)
         return leaf if moved is None else moved
+
+
+def _spare_copy(leaf: Any) -> Any:
+    """A copy, with its own lists and dicts, for a `to` that may work in place."""
+    spare = copy.copy(leaf)
+    for name, value in getattr(spare, "__dict__", {}).items():
+        if type(value) in (list, dict) and spare is not leaf:
+            vars(spare)[name] = map_leaves(lambda same: same, value)
+    return spare
 
 
 def is_movable(leaf: Any) -> bool:

@@ -18,7 +18,14 @@ def move_batch(batch: Any, target: Target) -> Any:
     """Move `batch` on the current stream."""
     if target.device.type != "cuda":
         return map_leaves(target.move, batch)
-    return upload(batch, target, Cuda(target.device)).rebuild(batch, target)
+    cuda = Cuda(target.device)
+    started = upload(batch, target, cuda)
+    if cuda.is_on_side_stream():
+        # This caller will hand the batch over with record_stream, which needs whole allocations.
+        whole = set(map(id, started.allocations))
+        for key, copy in started.copies.items():
+            started.copies[key] = copy if id(copy) in whole else copy.clone()
+    return started.rebuild(batch, target)
 
 
 class Upload(NamedTuple):

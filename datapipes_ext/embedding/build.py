@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..kernels import warn_if_uncompiled
 from ..places import Place, describe, listed, quote
-from ..ragged.forms import as_batch, is_column, split_record
+from ..ragged.forms import Samples, as_batch, is_column, split_record
+from ..ragged.objects import Objects
 from ..ragged.options import Settings, check_count
 from ..ragged.ragged import Ragged
 from ..ragged.readers.nodes import Nodes, is_array
@@ -74,12 +75,9 @@ class Builder:
         for key, width in zip(keys, self._widths_of(keys), strict=True):
             place = _ROOT.field(key, from_rows=from_rows)
             data = columns[key]
-            data = (
-                data
-                if type(data) in (list, Tensor) and not getattr(data, "is_nested", 0)
-                else as_batch(data)
-            )
-            if not is_column(data):
+            if type(data) is not Tensor or data.is_nested:
+                data = as_batch(data)
+            if not is_column(data) or type(data) is Objects:
                 raise TypeError(f"{place} is not a column of vectors: {describe(columns[key])}.")
             sources.append(Source(data, place, width))
         if sources:
@@ -115,7 +113,7 @@ class Builder:
             getattr(item, "ndim", 0) == 2 and not isinstance(item, Ragged) for item in items
         ):
             return False
-        if hasattr(batch, "raw_iterator"):
+        if isinstance(batch, Samples) or hasattr(batch, "raw_iterator"):
             raise ValueError(
                 'This batch is a list of 2-D tensors. Pass layout="rows" if each is a sample of '
                 'shape [columns, width], or layout="columns" if each is a column.'

@@ -184,7 +184,7 @@ def _widths(lengths: Array, sources: Sequence[Source], options: Options) -> tupl
     for index, source in enumerate(sources):
         if source.width is not None:
             widths[index] = source.width
-        elif not widths[index] and type(source.data) is list and source.data[0] is None:
+        elif not widths[index] and (type(source.data) is not list or source.data[0] is None):
             raise ValueError(
                 f"{source.place.at(0)}: every vector of this column is missing, so its width is "
                 "unknown. Pass widths and fill_null."

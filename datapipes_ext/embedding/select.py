@@ -55,7 +55,9 @@ def column_numbers(index: Any, count: int, names: Sequence[str] | None) -> Seque
         if all(type(item) is int and 0 <= item < count for item in index):
             return index
         if all(type(item) is int or isinstance(item, str) for item in index):
-            return [column_number(item, count, names) or 0 for item in index]
+            return [column_numbers(item, count, names)[0] for item in index]
+        if len(index) == count and all(type(item) is bool for item in index):
+            return [number for number, chosen in enumerate(index) if chosen]
     number = column_number(index, count, names)
     if number is not None:
         return range(number, number + 1)

@@ -105,7 +105,7 @@ class MultiEmbeddingTensor(Container):
     @property
     def offset(self) -> Tensor:
         """Where each column starts in `values`, as int64 on the same device."""
-        if self._offset is None:
+        if self._offset is None or self._offset.device != self.values.device:
             self._offset = move(torch.tensor(self._bounds, device="cpu"), self.values.device)
         return self._offset
 
@@ -223,7 +223,8 @@ class MultiEmbeddingTensor(Container):
     def to_dict(self) -> dict[str, Any]:
         """The constructor's arguments."""
         parts = {"num_rows": self.num_rows, "num_cols": self.num_cols, "values": self.values}
-        return parts | {"offset": self.offset} | ({"names": self.names} if self.names else {})
+        offset = self._bounds if self.values.is_meta else self.offset  # meta has no numbers
+        return parts | {"offset": offset} | ({"names": self.names} if self.names else {})
 
     def to_torch_frame(self, col_names: Sequence[str] | None = None) -> Any:
         """PyTorch Frame's own class, sharing `values` unless the columns must be reordered.

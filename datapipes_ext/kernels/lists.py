@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 def measure(nodes: list[Any], offsets: NDArray[Any]) -> int:
     """Write the offsets of `nodes` and return the longest length, or -1 at a non-list.
 
-    Tuples and None are replaced by lists in `nodes`, which the caller must own.
+    A tuple counts as a list. None is replaced by an empty one in `nodes`, which the caller owns.
     """
     if len(offsets) <= len(nodes):
         return -1
@@ -24,23 +24,24 @@ def measure(nodes: list[Any], offsets: NDArray[Any]) -> int:
         node = nodes[index]
         if type(node) is list:
             row = node
+            length = len(row)
         elif type(node) is tuple:
-            row = nodes[index] = list(node)
+            length = len(node)
         elif node is None:
-            row = nodes[index] = []
+            nodes[index], length = [], 0
         else:
             return -1
-        length = len(row)
         total += length
         longest = max(longest, length)
         offsets[index + 1] = total
     return longest
 
 
-def flatten(rows: list[list[Any]]) -> list[Any]:
-    """Join rows into one list."""
+def flatten(rows: list[Any]) -> list[Any]:
+    """Join lists and tuples into one list."""
     items = []
-    for row in rows:
+    for node in rows:
+        row = node if type(node) is list else list(node)
         for item in row:
             items.append(item)  # noqa: PERF402 (compiled, this beats extend on short rows)
     return items
@@ -118,9 +119,13 @@ def write_numbers(
     if len(offsets) <= len(rows) or len(targets) < len(rows):
         return list
     for index in range(len(rows)):
-        if type(rows[index]) is not list:
-            return type(rows[index])
-        row = rows[index]
+        node = rows[index]
+        if type(node) is list:
+            row = node
+        elif type(node) is tuple:
+            row = list(node[-limit:] if tail else node[:limit])
+        else:
+            return type(node)
         length = min(len(row), limit)
         cell = targets[index]
         if length != offsets[index + 1] - offsets[index] or not 0 <= cell <= size - length:

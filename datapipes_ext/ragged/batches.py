@@ -14,7 +14,8 @@ from .dtypes import Array
 from .finish import finish
 from .forms import DeferredBatch, as_batch, is_column, split_record
 from .nesting import Nesting
-from .options import Options, Settings
+from .objects import Objects
+from .options import MAX_AXES, Options, Settings
 from .padded import Padded
 from .ragged import Ragged
 from .readers import read_column, read_packed
@@ -35,9 +36,9 @@ def collate(batch: Any, settings: Settings) -> Any:
     split = split_record(data, _ROOT, tuples=True)
     if split is not None:
         return _collate_record(*split, settings, _ROOT, _SameLengths())
-    if not is_column(data):
+    if not is_column(data) or type(data) is Objects:
         raise TypeError(
-            f"Expected a batch: a list of samples, or a record of columns. Got {describe(batch)}."
+            f"Expected a batch of numbers, as rows or as columns; got {describe(batch)}."
         )
     options = settings.for_column(_ROOT)
     if isinstance(options.mask, str):
@@ -55,6 +56,8 @@ def _collate_record(
     place: Place,
     guard: "_SameLengths",
 ) -> Any:
+    if len(place.before) + len(place.after) > MAX_AXES:
+        raise ValueError(f"Records nest more than {MAX_AXES} deep. Does one contain itself?")
     settings.check_fields(columns.keys(), place)
     results = {}
     for key, given in columns.items():
@@ -96,17 +99,21 @@ def _check_mask_key(like: Any, key: str, taken: list[Any], place: Place) -> None
 def _collate_field(
     given: Any, data: Any, options: Options, named: bool, place: Place, guard: "_SameLengths"
 ) -> Any:
+    """`data` is `given` as `as_batch` has read it, and `named` says that an option names it."""
     if type(data) in _PLAINLY_COLUMNS:
         column = read_packed(data, options, place)
         guard.check(column.nesting)
         return finish(column, given)
-    if not is_column(data) or (isinstance(given, Tensor) and data is given and not named):
-        if named:
-            raise TypeError(f"An option names {place}, which is not a column: {describe(given)}.")
-        moves = options.device is not None and isinstance(given, Tensor | Container)
-        return given.to(options.device) if moves else given
-    if type(data) is list and data and not named and _is_blank_or_text(data, options):
-        return list(data)
+    if not named:
+        if not is_column(data) or (isinstance(given, Tensor) and data is given):
+            moves = options.device is not None and isinstance(given, Tensor | Container)
+            return given.to(options.device) if moves else given
+        if type(data) is Objects:
+            return list(data) if options.pads else data
+        if type(data) is list and _is_plainly_not_numbers(data, options):
+            return list(data)
+    elif type(data) is Objects or not is_column(data):
+        raise TypeError(f"An option names {place}, which holds no numbers: {describe(given)}.")
     nodes = Nodes()
     try:
         column = read_column(data, options, place, nodes)
@@ -118,8 +125,9 @@ def _collate_field(
         return nodes.restored(data)
 
 
-def _is_blank_or_text(samples: list[Any], options: Options) -> bool:
-    if samples[0] is not None and type(samples[0]) is not str:
+def _is_plainly_not_numbers(samples: list[Any], options: Options) -> bool:
+    """Whether a column is all text, or all None with no `fill_null` to say otherwise."""
+    if not samples or (samples[0] is not None and type(samples[0]) is not str):
         return False
     types = set(map(type, samples)) - {type(None)}
     return types == {str} or (not types and options.fill_null is None)
@@ -139,18 +147,22 @@ class _SameLengths:
                 f"In a batch of columns, {nesting.place} has {nesting.rows} rows, but "
                 f"{first.place} has {first.rows}. If this is one sample, put it in a list."
             )
-        options = nesting.options
-        for name in options.shared.intersection(_SIZING) if options.axes else ():
-            value = getattr(options, name)
-            for axis, entry in enumerate(value[: len(nesting.offsets)]):
-                if entry is None:
-                    continue
-                lengths = nesting.full_lengths(axis)
-                other, expected = self._lengths.setdefault(
-                    (name, value, axis), (nesting.place, lengths)
+        if nesting.options.axes and nesting.offsets:
+            for name in nesting.options.shared.intersection(_SIZING):
+                self._check_option(nesting, name, getattr(nesting.options, name))
+
+    def _check_option(self, nesting: Nesting, name: str, value: tuple[int | None, ...]) -> None:
+        for axis, entry in enumerate(value):
+            has_axis = axis < len(nesting.offsets)
+            if entry is None or not (has_axis or nesting.count):  # empty rows hide their depth
+                continue
+            lengths: Any = nesting.full_lengths(axis) if has_axis else None
+            other, expected = self._lengths.setdefault(
+                (name, value, axis), (nesting.place, lengths)
+            )
+            if not np.array_equal(lengths, expected):
+                shown = value if len(value) > 1 else entry
+                raise ValueError(
+                    f"{name} is given for all fields, but {nesting.place} and {other} have "
+                    f"different lengths. Use the dict form, {name}={{field: {shown}}}."
                 )
-                if not np.array_equal(lengths, expected):
-                    raise ValueError(
-                        f"{name} is given for all fields, but {nesting.place} and {other} have "
-                        f"different lengths. Use the dict form, {name}={{field: {entry}}}."
-                    )

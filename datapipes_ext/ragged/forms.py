@@ -10,25 +10,33 @@ from ..container import Container
 from ..places import Place
 from ..tree import records
 from .dtypes import is_numeric
+from .objects import Objects
 from .ragged import Ragged
 from .readers.foreign import native
 from .readers.nodes import TEXT, is_iterator, read_iterator
 
 
+class Samples(list[Any]):
+    """A list that is known to hold rows, as our batching pipes make."""
+
+    __slots__ = ()
+
+
 class DeferredBatch:
     """Rows of a table, which are gathered only once it is known what for."""
 
-    def columns(self) -> dict[Any, Any]:
+    def columns(self) -> Any:
+        """A dict of columns, or the list of rows once those have been handed out."""
         raise NotImplementedError
 
-    def selections(self) -> dict[Any, Any]:
+    def selections(self) -> Any:
         """The columns, with a `Selection` for each that can be padded as it is gathered."""
         raise NotImplementedError
 
 
 def as_batch(data: Any) -> Any:
     """`data` as a record of columns, a list or one of the columns that `is_column` accepts."""
-    if type(data) is list or isinstance(data, Container):
+    if type(data) in (list, Objects) or isinstance(data, Container):
         return data
     if isinstance(data, list):
         return list.copy(data)  # DataChunk iterates through a generator
@@ -37,7 +45,7 @@ def as_batch(data: Any) -> Any:
     if records.holds_columns(data):
         return data
     data = native(data)
-    if type(data) in (Ragged, Tensor, dict):
+    if type(data) in (Ragged, Tensor, dict, Objects):
         return data
     if isinstance(data, np.ndarray) and data.ndim and not is_numeric(data.dtype):
         return {name: data[name] for name in data.dtype.names} if data.dtype.names else list(data)

@@ -92,9 +92,9 @@ class Nesting:
             raise self._too_large(f"at least {nbytes:,} bytes for the shape {shape}")
 
     def check_rows(self, rows: int) -> None:
-        """Refuse so many rows that even their offsets are too large."""
+        """Refuse so many rows or Python objects that even a list of them is too large."""
         if rows * _BYTES_TO_INDEX_A_ROW > max(self.options.max_bytes, MAX_BYTES):
-            raise self._too_large(f"offsets for {rows:,} rows")
+            raise self._too_large(f"to keep track of {rows:,} items")
 
     def _too_large(self, need: str) -> ValueError:
         longest = ""

@@ -41,8 +41,8 @@ class Offsets:
         for axis, tensor in enumerate(tensors):
             if tensor.ndim != 1 or tensor.dtype not in (torch.int64, torch.int32):
                 raise TypeError(
-                    f"offsets[{axis}] must be a 1-D int64 tensor, got {describe(tensor)} "
-                    f"and dtype {tensor.dtype}."
+                    "offsets must be a list with a 1-D int64 tensor for each axis, but "
+                    f"offsets[{axis}] is {describe(tensor)}, of {tensor.dtype}."
                 )
         host = tuple(tensor.cpu().long().contiguous() for tensor in tensors)
         for axis in reversed(range(len(host))):
@@ -60,7 +60,10 @@ class Offsets:
         """The same offsets, held in other tensors."""
         if not tensors or tensors[0].is_cpu:
             return Offsets(tuple(tensors))
-        return Offsets(tuple(tensors), self.tensors if self.tensors[0].is_cpu else self.host)
+        if not self.tensors[0].is_cpu:
+            return Offsets(tuple(tensors), self.host)
+        # Copies, since the source may reuse its buffers for the next batch.
+        return Offsets(tuple(tensors), tuple(tensor.clone() for tensor in self.tensors))
 
     def arrays(self) -> list[Array]:
         if self.host is None and self.tensors and not self.tensors[0].is_cpu:

@@ -1,5 +1,6 @@
 """The options of `pad_nested` and `pack_nested`: checking them, and finding each field's own."""
 
+import math
 import operator
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
@@ -41,9 +42,8 @@ class Options(NamedTuple):
     max_bytes: int = MAX_BYTES
     # Options that were given for a whole record, and so may not be meant for this column.
     shared: frozenset[str] = frozenset()
-    # How many axes the per-axis options address, and how many of them the column must have.
-    axes: int = 0
-    required_axes: int = 0
+    axes: int = 0  # how many axes `ragged_axes` and the per-axis options reach
+    required_axes: int = 0  # the same, without shared options: the column must have so many
     pads: bool = True
     keeps_nulls: bool = False
     # A dtype shared with other columns. Unlike `dtype`, it does not allow rounding.
@@ -54,6 +54,10 @@ class Options(NamedTuple):
         if not self.max_length:
             return UNLIMITED, False
         return on_axis(self.max_length, axis) or UNLIMITED, on_axis(self.keep, axis) == "tail"
+
+    def kept(self, axis: int) -> slice:
+        limit, tail = self.cut(axis)
+        return slice(-limit, None) if tail else slice(limit)
 
 
 def on_axis(values: tuple[T | None, ...], axis: int) -> T | None:
@@ -92,7 +96,10 @@ def _instance(cls: Any, name: str) -> Callable[[Any], Any]:
 def _per_axis(check: Callable[[Any], T]) -> Callable[[Any], tuple[T | None, ...]]:
     def check_axes(value: Any) -> tuple[T | None, ...]:
         entries = value if isinstance(value, tuple | list) else (value,)
-        return tuple(None if entry is None else check(entry) for entry in entries)
+        checked = [None if entry is None else check(entry) for entry in entries]
+        while checked and checked[-1] is None:
+            checked.pop()
+        return tuple(checked)
 
     return check_axes
 
@@ -101,7 +108,7 @@ def _number(value: Any) -> Number:
     number = as_number(value)
     if number is None:
         raise TypeError("a number")
-    return number
+    return math.nan if number != number else number  # one NaN, which tuples find equal to itself
 
 
 def _example(value: Any) -> tuple[torch.dtype, torch.device]:

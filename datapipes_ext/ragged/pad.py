@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import warnings
 
 import numpy as np
 import torch
@@ -47,12 +48,24 @@ def _mask(nesting: Nesting, device: torch.device) -> Tensor:
 
 
 def suits_triton(values: Tensor) -> bool:
-    return values.is_cuda and not tracks_gradient(values) and _has_triton()
+    return values.is_cuda and not tracks_gradient(values) and _triton_works(values.device)
 
 
 @functools.cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
+def _triton_works(device: torch.device) -> bool:
+    if importlib.util.find_spec("triton") is None:
+        return False
+    # Only a launch shows whether this Triton is new enough, and has a compiler and a GPU it knows.
+    try:
+        nesting = Nesting(1)
+        nesting.add(np.arange(2, dtype=np.int64))
+        pad_with_triton(Packed(nesting, torch.zeros(1, dtype=torch.int64, device=device)))
+    except Exception as error:
+        warnings.warn(
+            f"Padding on {device} uses torch ops, as Triton failed: {error}", stacklevel=2
+        )
+        return False
+    return True
 
 
 def pad_with_triton(column: Packed) -> tuple[Tensor, Tensor | None]:

@@ -102,6 +102,8 @@ class Padded(Container):
     @classmethod
     def _collate(cls, batch: Sequence["Padded"]) -> Self:
         """Stack samples along a new batch axis, padding them to the largest."""
+        if len({sample.mask.ndim for sample in batch}) > 1:
+            raise ValueError("These Padded samples differ in their ragged axes. Set ragged_axes.")
         stacked, first = Ragged._collate([sample.unpad() for sample in batch]), batch[0]
         sizes = tuple(map(max, zip(*(sample.mask.shape for sample in batch), strict=True)))
         side = (None, *first._side)

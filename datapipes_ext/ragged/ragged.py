@@ -1,7 +1,7 @@
 """`Ragged`: the packed form that all stages share."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -145,8 +145,9 @@ class Ragged(Container):
         )
 
     @classmethod
-    def cat(cls, parts: Sequence["Ragged"]) -> Self:
+    def cat(cls, parts: Iterable["Ragged"]) -> Self:
         """Join the rows of several, which must agree in dtype, device and dense axes."""
+        parts = list(parts)
         if not parts or not all(isinstance(part, Ragged) for part in parts):
             raise TypeError(f"cat needs one or more Ragged, got {describe(parts)}.")
         depth = max(len(part.offsets) for part in parts)

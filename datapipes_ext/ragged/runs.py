@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..devices import move
 from ..kernels import buffers
@@ -89,7 +90,10 @@ def allocate(
 
 
 def tracks_gradient(values: Tensor) -> bool:
-    return values.requires_grad and torch.is_grad_enabled()
+    if values.requires_grad and torch.is_grad_enabled():
+        return True
+    # Forward mode and torch.func leave no mark that is as quick to test.
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def suits_compiled_loop(values: Tensor) -> bool:

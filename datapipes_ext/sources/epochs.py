@@ -1,9 +1,12 @@
 """Epochs: their randomness, who reads which part of one, and how far reading has come."""
 
+import contextlib
+import random
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import torch
 import torch.distributed as dist
 
 from ..ragged.dtypes import Array
@@ -33,6 +36,23 @@ class Shuffler:
 
     def permutation(self, count: int) -> Array:
         return order_by(self.words(count))
+
+
+@contextlib.contextmanager
+def seeded(seed: int, *, restore: bool = True) -> Iterator[None]:
+    """Seed the global generators of Python, NumPy and torch for a while."""
+    generator = torch.default_generator
+    saved: Any = restore and (random.getstate(), np.random.get_state(), generator.get_state())
+    random.seed(seed)
+    np.random.seed(random.getrandbits(32))
+    generator.manual_seed(random.getrandbits(63))
+    try:
+        yield
+    finally:
+        if saved:
+            random.setstate(saved[0])
+            np.random.set_state(saved[1])
+            generator.set_state(saved[2])
 
 
 def order_by(keys: Array) -> Array:

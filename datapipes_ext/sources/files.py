@@ -1,41 +1,18 @@
-"""Finding Parquet files, and checking that they make one table. pyarrow does all reading."""
+"""Checking that Parquet files make one table, from their footers. pyarrow does all reading."""
 
-import contextlib
-import fnmatch
 import os
 import re
 import zlib
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.dataset as ds
-import pyarrow.fs as fs
 import pyarrow.parquet as pq
 
 from ..places import describe, listed, quote
+from .finding import File, Paths, find_files
 
-Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
-_WILDCARD = re.compile(r"[*?[]")
-
-
-class File(NamedTuple):
-    filesystem: Any
-    path: str
-    partition: dict[str, pa.Scalar]  # columns that its folders give, as in year=2024/
-
-    @contextlib.contextmanager
-    def blamed(self) -> Iterator[None]:
-        try:
-            yield
-        except FileNotFoundError:
-            raise
-        except (pa.ArrowException, OSError) as error:
-            raise ValueError(f"Cannot read {self.path} as Parquet: {error}") from error
-
-    def open(self, **options: Any) -> pq.ParquetFile:
-        return pq.ParquetFile(self.path, filesystem=self.filesystem, **options)
 
 
 class RowGroup(NamedTuple):
@@ -52,26 +29,30 @@ class ParquetFiles:
             raise TypeError(f"columns must be a list of distinct names, got {describe(columns)}.")
         if columns is not None and not columns:
             raise ValueError("columns is empty. Pass None to read all columns.")
-        entries = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-        self.files = [file for entry in entries for file in _find(os.fspath(entry), filesystem)]
-        if not self.files:
-            raise ValueError("Expected at least one Parquet file, got an empty list.")
+        self.files = find_files(paths, filesystem)
         self.groups: list[RowGroup] = []
         self.nullable: set[tuple[str, ...]] = set()
         self.decoded_bytes = 0
         for index, file in enumerate(self.files):
             with file.blamed(), file.open() as opened:
-                schema, metadata = _select(file, opened.schema_arrow, columns), opened.metadata
+                stored, metadata = opened.schema_arrow, opened.metadata
+            # Some writers keep a partition's column in the file too, where it has its true type.
+            for name in stored.names:
+                file.partition.pop(name, None)
+            schema = _select(file, stored, columns)
             if index == 0:
                 self.schema = schema
-            self._check_schema(file, schema)
+            self._merge_schema(file, schema)
             self._survey(index, metadata)
         self.rows = sum(group.rows for group in self.groups)
 
-    def _check_schema(self, file: File, schema: pa.Schema) -> None:
+    def _merge_schema(self, file: File, schema: pa.Schema) -> None:
         expected, found = ({f.name: f.type for f in each} for each in (self.schema, schema))
         for name in expected | found:
-            if _meaning(expected.get(name)) != _meaning(found.get(name)):
+            first, second = _meaning(expected.get(name)), _meaning(found.get(name))
+            if name in found and _has_no_values(first, second):
+                self.schema = self.schema.set(self.schema.get_field_index(name), schema.field(name))
+            elif first != second and not (name in expected and _has_no_values(second, first)):
                 raise ValueError(
                     f"Column {quote(name)} is {found.get(name, 'absent')} in {file.path}, but "
                     f"{expected.get(name, 'absent')} in {self.files[0].path}. Rewrite one of "
@@ -130,66 +111,6 @@ class ParquetFiles:
         return pa.concat_tables(tables)
 
 
-def _find(path: str, filesystem: Any) -> list[File]:
-    if filesystem is None and "://" in path:
-        filesystem, path = fs.FileSystem.from_uri(path)
-    elif filesystem is None:
-        filesystem = fs.LocalFileSystem()
-        path = os.path.abspath(os.path.expanduser(path)).replace(os.sep, "/")
-    elif not isinstance(filesystem, fs.FileSystem):
-        filesystem = fs.PyFileSystem(fs.FSSpecHandler(filesystem))
-    kind = filesystem.get_file_info(path).type
-    if kind == fs.FileType.File:
-        return [File(filesystem, path, {})]
-    if kind == fs.FileType.Directory:
-        # With a schema given, discovery opens no file, so a bad one is reported later, by name.
-        folder = ds.dataset(path, pa.schema([]), "parquet", filesystem)
-        found = _with_partitions(filesystem, path, sorted(folder.files))
-    else:
-        matches = _glob(filesystem, path) if _WILDCARD.search(path) else []
-        found = [File(filesystem, match, {}) for match in matches]
-    if not found:
-        raise FileNotFoundError(f"No Parquet file is at {path}.")
-    return found
-
-
-def _with_partitions(filesystem: Any, folder: str, paths: list[str]) -> list[File]:
-    files = [File(filesystem, path, {}) for path in paths]
-    if not any("=" in os.path.dirname(path.removeprefix(folder)) for path in paths):
-        return files
-    with files[0].blamed():
-        dataset = ds.dataset(paths, None, "parquet", filesystem, "hive", folder)
-    parts = list(dataset.get_fragments())
-    # Some writers keep the column in the files too, where it has its true type.
-    fields = [
-        f for f in dataset.partitioning.schema if f.name not in parts[0].physical_schema.names
-    ]
-    files = []
-    for part in parts:
-        keys = ds.get_partition_keys(part.partition_expression)
-        partition = {field.name: pa.scalar(keys.get(field.name), field.type) for field in fields}
-        files.append(File(filesystem, part.path, partition))
-    return files
-
-
-def _glob(filesystem: Any, pattern: str) -> list[str]:
-    parts = pattern.split("/")
-    fixed = next(index for index, part in enumerate(parts) if _WILDCARD.search(part))
-    base = "/".join(parts[:fixed]) or "/" * pattern.startswith("/")
-    selector = fs.FileSelector(base, True, recursive=fixed < len(parts) - 1 or "**" in parts)
-    paths = [info.path for info in filesystem.get_file_info(selector) if info.is_file]
-    return sorted(path for path in paths if _matches(path.split("/"), parts))
-
-
-def _matches(names: list[str], parts: list[str]) -> bool:
-    if not names or not parts:
-        return not names and not any(part != "**" for part in parts)
-    hidden = names[0].startswith(".") and _WILDCARD.match(parts[0])
-    if parts[0] == "**":
-        return _matches(names, parts[1:]) or (not hidden and _matches(names[1:], parts))
-    return not hidden and fnmatch.fnmatchcase(names[0], parts[0]) and _matches(names[1:], parts[1:])
-
-
 def _select(file: File, schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:
     types = {field.name: field.type for field in schema}
     for name, value in file.partition.items():
@@ -214,6 +135,13 @@ def _meaning(kind: pa.DataType | None) -> Any:
     if isinstance(kind, pa.FixedSizeListType):
         return [_meaning(kind.value_type), kind.list_size]
     return str(kind).removeprefix("large_").removesuffix("_view")
+
+
+def _has_no_values(meaning: Any, other: Any) -> bool:
+    """Whether a type is `other` but for the null type, which pandas gives a column of empties."""
+    if isinstance(meaning, list) and isinstance(other, list):
+        return len(meaning) == len(other) == 1 and _has_no_values(meaning[0], other[0])
+    return bool(meaning == "null")
 
 
 def _field_path(fields: Any, leaf: str) -> tuple[str, ...]:

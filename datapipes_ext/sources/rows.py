@@ -1,6 +1,7 @@
 """A batch of columns that can pass for the list of rows that a `collate_fn` expects."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import MutableSequence, Sequence
 from typing import Any
 
 from torch.utils.data._utils.collate import default_collate_fn_map
@@ -22,33 +23,76 @@ class Row(dict[Any, Any]):
     """Tells `default_collate`, which looks at the first row only, where a batch came from."""
 
 
-class Rows(DeferredBatch, Sequence[Any]):
-    """Our stages and `default_collate` take the columns; other code gets rows as it asks."""
+class Rows(DeferredBatch, MutableSequence[Any]):
+    """Our stages and `default_collate` take the columns; other code gets a list of rows."""
 
     def __init__(self, stored: dict[Any, Any], rows: Array) -> None:
         self._stored = stored
         self._rows = rows
         self._columns: dict[Any, Any] | None = None
+        self._first: tuple[Row, list[Any]] | None = None  # and what was in it
+        self._list: list[Any] | None = None
 
-    def columns(self) -> dict[Any, Any]:
+    def columns(self) -> Any:
+        if self._list is not None or (self._first and not _is_unchanged(*self._first)):
+            return self._as_list()  # a collate_fn may have edited the rows
+        return self._gathered()
+
+    def selections(self) -> Any:
+        untouched = self._columns is None
+        return _each(self._stored, "select", self._rows) if untouched else self.columns()
+
+    def _gathered(self) -> dict[Any, Any]:
         if self._columns is None:
             self._columns = _each(self._stored, "take", self._rows)
         return self._columns
 
-    def selections(self) -> dict[Any, Any]:
-        return self._columns or _each(self._stored, "select", self._rows)
+    def _as_list(self) -> list[Any]:
+        if self._list is None:
+            columns = self._gathered()
+            self._list = [self[0]] if len(self) else []
+            self._list += [Row(row_of(columns, row)) for row in range(1, len(self._rows))]
+        return self._list
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._rows if self._list is None else self._list)
 
     def __getitem__(self, index: Any) -> Any:
-        chosen = range(len(self))[index]
-        if isinstance(chosen, range):
-            return [self[row] for row in chosen]
-        return Row(row_of(self.columns(), chosen))
+        # default_collate looks at the first row, which must not cost all of them.
+        if self._list is None and type(index) is int and index == 0 and len(self):
+            if self._first is None:
+                row = Row(row_of(self._gathered(), 0))
+                self._first = row, _contents(row)
+            return self._first[0]
+        return self._as_list()[index]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._as_list()[index] = value
+
+    def __delitem__(self, index: Any) -> None:
+        del self._as_list()[index]
+
+    def insert(self, index: int, value: Any) -> None:
+        self._as_list().insert(index, value)
+
+    def sort(self, **options: Any) -> None:
+        self._as_list().sort(**options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)  # never the whole table
+        return list, (self._as_list(),)  # never the whole table
+
+
+def _contents(value: Any) -> list[Any]:
+    """The keys and values in a row, at any depth."""
+    if isinstance(value, dict | list):
+        children = [*value, *value.values()] if isinstance(value, dict) else value
+        return [value, *(item for child in children for item in _contents(child))]
+    return [value]
+
+
+def _is_unchanged(row: Row, before: list[Any]) -> bool:
+    now = _contents(row)
+    return len(now) == len(before) and all(map(operator.is_, now, before))
 
 
 def _each(stored: dict[Any, Any], method: str, rows: Array) -> dict[Any, Any]:
@@ -59,7 +103,8 @@ def _each(stored: dict[Any, Any], method: str, rows: Array) -> dict[Any, Any]:
 
 
 def _collate(batch: Sequence[Row], *, collate_fn_map: Any = None) -> Any:
-    return batch.columns() if isinstance(batch, Rows) else collate(batch, AS_IT_IS)
+    columns = batch.columns() if isinstance(batch, Rows) else batch
+    return columns if type(columns) is dict else collate(columns, AS_IT_IS)
 
 
 default_collate_fn_map[Row] = _collate

@@ -22,10 +22,15 @@ def read_row(source: Any, index: Any) -> Any:
         ) from error
 
 
+def is_table(source: Any) -> bool:
+    """Whether `source` is a `Table` as it comes. Importing that class would load pyarrow."""
+    return hasattr(type(source), "_gathers_columns") and bool(source._gathers_columns)
+
+
 def _measure(source: Any, by: By) -> Extents:
     if not (by is None or callable(by) or names_in(by)):
         return {(): as_extents(by, len(source))}
-    if hasattr(source, "_extents") and not callable(by):
+    if is_table(source) and not callable(by):
         return source._extents(names_in(by))  # type: ignore[no-any-return]
     return measure_rows((read_row(source, index) for index in range(len(source))), by)
 
@@ -78,12 +83,15 @@ class BatchPlanner(Sampler[list[int]]):
         self._planner = Planner(
             len(source), limits, extents, groups=by is not None, drop_last=bool(drop_last)
         )
+        self._selection = source._signature if is_table(source) else ""
         self._progress = Progress()
         self._latest: tuple[Any, Plan] | None = None
 
     @property
     def signature(self) -> str:
-        return f"{self._planner.signature}, shuffle={self.shuffle}, seed={self.seed}"
+        return (
+            f"{self._planner.signature}, shuffle={self.shuffle}, seed={self.seed}{self._selection}"
+        )
 
     def plan(self, seeds: tuple[int, ...], ranks: int) -> Plan:
         key = (seeds if self.shuffle else (), ranks)

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..kernels import batching
 from ..ragged.dtypes import Array, from_numpy, to_numpy
 from ..ragged.nesting import Nesting
+from ..ragged.objects import of_objects
 from ..ragged.ragged import Ragged
 from ..ragged.readers.arrow import to_list
 from ..ragged.runs import (
@@ -157,6 +158,9 @@ class ObjectColumn:
         self.data = data
 
     def take(self, rows: Array) -> list[Any]:
+        return of_objects(self._take(rows))
+
+    def _take(self, rows: Array) -> list[Any]:
         if isinstance(self.data, list):
             return [self.data[row] for row in rows.tolist()]
         if self.data.num_chunks == 1:

@@ -1,6 +1,7 @@
 """A table of flat column buffers, from which rows are gathered a column at a time."""
 
 import sys
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -19,7 +20,8 @@ from ..ragged.ragged import Ragged
 from ..ragged.readers import arrow
 from ..tree import records
 from . import sharing
-from .files import ParquetFiles, Paths
+from .files import ParquetFiles
+from .finding import Paths
 from .rows import Rows, row_of
 from .sizes import Extents, as_extents, check_names, sizes_of_values
 from .stored import NumberColumn, ObjectColumn
@@ -65,7 +67,7 @@ class ColumnStore(Dataset[Any]):
         if datasets and isinstance(data, datasets.Dataset):
             return cls._from_hugging_face(data)
         if pandas and isinstance(data, pandas.DataFrame):
-            data = pa.Table.from_pandas(data, preserve_index=False)
+            data = pa.Table.from_pandas(data, preserve_index=any(data.index.names))
         elif isinstance(data, Mapping) or any(
             hasattr(data, f"__arrow_c_{kind}__") for kind in ("stream", "array")
         ):
@@ -87,7 +89,11 @@ class ColumnStore(Dataset[Any]):
         # Shuffling or filtering leaves the data alone and adds these indices.
         chosen = dataset._indices
         rows = None if chosen is None else chosen.column(0).to_numpy().astype(np.int64)
-        table = cls(store_table(dataset.data.table), dataset.data.num_rows, rows)
+        shown = dataset.format["output_all_columns"] or dataset.format["columns"] is None
+        data = dataset.data.table.select(
+            dataset.column_names if shown else dataset.format["columns"]
+        )
+        table = cls(store_table(data), dataset.data.num_rows, rows)
         table._dataset = dataset if dataset.cache_files else None
         return table
 
@@ -108,8 +114,7 @@ class ColumnStore(Dataset[Any]):
 
     def __iter__(self) -> Iterator[dict[Any, Any]]:
         for start in range(0, len(self), 256):
-            batch = self[start : start + 256]
-            yield from (row_of(batch, row) for row in range(min(256, len(self) - start)))
+            yield from map(dict, self.__getitems__(range(len(self))[start : start + 256]))
 
     def __getitem__(self, index: Any) -> dict[Any, Any]:
         """A row for an int; a batch of columns for a slice, indices or a mask. Both are copies."""
@@ -118,14 +123,25 @@ class ColumnStore(Dataset[Any]):
             return row_of(self._take(np.array([row])), 0)
         return self._take(positions(index, len(self)))
 
-    def __getitems__(self, indices: Sequence[int]) -> Rows:
+    @property
+    def _gathers_columns(self) -> bool:
+        """False for a subclass that makes rows in its own way."""
+        return type(self).__getitem__ is ColumnStore.__getitem__
+
+    @property
+    def _signature(self) -> str:
+        return "" if self._rows is None else f", rows={zlib.crc32(self._rows.data):08x}"
+
+    def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
+        if not self._gathers_columns:
+            return [self[index] for index in indices]
         return self._defer(positions(indices, len(self)))
 
     def _defer(self, rows: Array) -> Rows:
         return Rows(self._columns, rows if self._rows is None else self._rows[rows])
 
     def _take(self, rows: Array) -> dict[Any, Any]:
-        return self._defer(rows).columns()
+        return self._defer(rows).columns()  # type: ignore[no-any-return]
 
     def _extents(self, names: list[Any] | None) -> Extents:
         check_names(names or (), self._columns)

@@ -7,6 +7,7 @@ their contents or have effects of their own.
 import contextlib
 import dataclasses
 import functools
+import operator
 import sys
 from collections import ChainMap, OrderedDict, UserList, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
@@ -19,6 +20,8 @@ from torch.utils import _pytree
 
 from ..container import Container
 from ..places import Attribute
+
+_HEAP_TYPE = 1 << 9  # the flag of classes that are defined in Python
 
 
 class Kind(NamedTuple):
@@ -53,7 +56,7 @@ def kind_of(cls: type) -> Kind | None:
     if has_to_method(cls) and not (issubclass(cls, Mapping) and _moves_like_transformers(cls)):
         return None
     if issubclass(cls, tuple) and hasattr(cls, "n_sequence_fields"):
-        return Kind(iter, lambda node, items: type(node)(items))
+        return Kind(iter, lambda node, items: node if _same(items, node) else type(node)(items))
     if issubclass(cls, Mapping) and not issubclass(cls, dict):
         return _MAPPING
     if (
@@ -112,7 +115,8 @@ def assemble(like: Any, items: Iterable[Any], state: Mapping[str, Any]) -> Any:
         if getattr(like, "__dict__", None) is like:
             object.__setattr__(new, "__dict__", new)
     else:
-        new = (SimpleNamespace if isinstance(like, SimpleNamespace) else object).__new__(cls)
+        builtin: Any = next(base for base in cls.__mro__ if not base.__flags__ & _HEAP_TYPE)
+        new = builtin.__new__(cls)
     slots = _slots(cls)
     for name, value in state.items():
         if name in slots:
@@ -128,6 +132,10 @@ def _items(node: Any) -> list[Any]:
     return list(node) if isinstance(node, list | tuple | deque) else []
 
 
+def _same(new: Iterable[Any], old: Iterable[Any]) -> bool:
+    return all(map(operator.is_, new, old))
+
+
 def _object_children(node: Any) -> list[Any]:
     return [*_items(node), *attributes(node).values()]
 
@@ -138,9 +146,7 @@ def _object_keys(node: Any) -> list[Any]:
 
 
 def _rebuild_object(node: Any, children: list[Any]) -> Any:
-    if isinstance(node, tuple) and all(
-        new is old for new, old in zip(children, _object_children(node), strict=True)
-    ):
+    if isinstance(node, tuple) and _same(children, _object_children(node)):
         return node  # some tuples, such as torch.Size, cannot be assembled
     names = attributes(node)
     count = len(children) - len(names)
@@ -149,15 +155,19 @@ def _rebuild_object(node: Any, children: list[Any]) -> Any:
     return assemble(node, contents, dict(zip(names, children[count:], strict=True)))
 
 
-def _wraps_a_dict(mapping: Any) -> bool:
-    wraps = any(isinstance(value, dict) for value in attributes(mapping).values())
-    return wraps or isinstance(mapping, ChainMap)
+def _stores_in_attributes(mapping: Any) -> bool:
+    """Whether the attributes of a mapping hold its values, so that walking them is enough."""
+    first = next(iter(mapping.values()), None)
+    return isinstance(mapping, ChainMap) or any(
+        isinstance(value, dict) or any(item is first for item in _items(value))
+        for value in attributes(mapping).values()
+    )
 
 
 def _rebuild_mapping(node: Any, children: list[Any]) -> Any:
-    if _wraps_a_dict(node):
+    if _stores_in_attributes(node):
         return _rebuild_object(node, children)
-    if all(new is old for new, old in zip(children, node.values(), strict=True)):
+    if _same(children, node.values()):
         return node
     return type(node)(dict(zip(node, children, strict=True)))
 
@@ -202,9 +212,9 @@ _EXACT: dict[type, Kind] = {
 }
 _OBJECT = Kind(_object_children, _rebuild_object, _object_keys)
 _MAPPING = Kind(
-    lambda node: _object_children(node) if _wraps_a_dict(node) else node.values(),
+    lambda node: _object_children(node) if _stores_in_attributes(node) else node.values(),
     _rebuild_mapping,
-    lambda node: _object_keys(node) if _wraps_a_dict(node) else node,
+    lambda node: _object_keys(node) if _stores_in_attributes(node) else node,
 )
 _PACKED_SEQUENCE = Kind(
     lambda node: (node.data, node.sorted_indices, node.unsorted_indices), _rebuild_packed_sequence

@@ -8,7 +8,9 @@ from collections import UserDict
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils import _pytree
 
 from ..container import Container
 from ..kernels import lists
@@ -20,6 +22,12 @@ class ColumnTuple(tuple[Any, ...]):
     """A tuple of columns that would otherwise be mistaken for a tuple of rows."""
 
     __slots__ = ()
+
+
+torch.serialization.add_safe_globals([ColumnTuple])
+_pytree.register_pytree_node(
+    ColumnTuple, lambda columns: (list(columns), None), lambda columns, _: ColumnTuple(columns)
+)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, StackDataset
 
 import datapipes_ext as dx
 
@@ -124,6 +124,30 @@ def test_columns_read_one_after_the_other(style):
     assert epochs[0] != epochs[1]
     list(first)
     assert all(left == right for left, right in zip(second, first, strict=True))
+
+
+@styles
+def test_a_peek_at_the_column_that_is_read_last(style):
+    first, second = style(range(5)).map(Stamp()).unzip(2)
+    next(iter(second))
+    assert list(first) == list(second)
+    next(iter(second))
+    assert all(left == right for left, right in zip(first.batch(8), second.batch(8), strict=True))
+
+
+@given(st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=8), max_size=6))
+def test_indices_that_repeat_stay_aligned(batches):
+    first, second = dx.as_datapipe(range(20)).map(Stamp()).unzip(2)
+    for batch in batches:
+        assert [first[row] for row in batch] == [second[row] for row in batch]
+    first, second = dx.as_datapipe(range(10)).map(Stamp()).unzip(2)
+    for batch in batches:
+        assert all(x == y for x, y in StackDataset(first, second).__getitems__(batch * 3))
+
+
+def test_a_column_that_is_read_alone_is_fresh_in_each_epoch():
+    first, _ = dx.as_datapipe(range(5)).map(Stamp()).unzip(2)
+    assert len({first[row] for _ in range(3) for row in range(5)}) == 15
 
 
 @styles

@@ -53,6 +53,12 @@ def test_there_and_back(index, dtype):
         assert file.tell() < 4000
 
 
+def test_on_a_side_stream_each_tensor_has_an_allocation_for_record_stream():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        moved = dx.to_device([torch.ones(2), torch.ones(3)], "cuda", non_blocking=True)
+    assert all(tensor.untyped_storage().resizable() for tensor in moved)
+
+
 def test_gradients_flow_back_to_the_host():
     row = torch.ones(2, requires_grad=True)
     (padded,) = dx.as_datapipe([[row, row[:1]]]).pack_nested().to_device("cuda").pad_nested()

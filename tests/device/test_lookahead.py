@@ -63,11 +63,11 @@ def test_every_batch_arrives_whole_in_bounded_memory():
 @pytest.mark.parametrize(
     "line",
     [
-        "stream.wait_event(event)",
+        "stream.wait_event(item.copied)",
         "cuda.keep_for(stream, allocation)",
-        "events[0].synchronize()",
+        "copied.synchronize()",
         "permit.synchronize()",
-        "events.append(home.record_event())",
+        "home.record_event().synchronize()",
     ],
 )
 def test_the_check_fails_without_any_one_wait(line):

@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import sys
+import time
 import types
 
 import numpy as np
@@ -162,7 +164,18 @@ def test_attrs():
 
 
 @pytest.mark.parametrize(
-    "leaf", [range(3), torch.Size([1]), "text", np.ones(2), Route, torch.Tensor, {1}]
+    "leaf",
+    [
+        range(3),
+        torch.Size([1]),
+        time.gmtime(0),
+        sys.version_info,
+        "text",
+        np.ones(2),
+        Route,
+        torch.Tensor,
+        {1},
+    ],
 )
 def test_other_things_stay_as_they_are(leaf):
     assert to_meta([leaf])[0] is leaf
@@ -230,7 +243,36 @@ def test_objects_with_their_own_to():
         True,
         True,
     )
-    assert keywords == {"non_blocking": False, "flavour": 1}
+    assert keywords == {"flavour": 1}
+
+
+def test_a_to_that_edits_its_own_dict_leaves_the_input_alone():
+    class Fields:
+        def __init__(self):
+            self.fields = {"x": X}
+
+        def to(self, device):
+            self.fields["x"] = self.fields["x"].to(device)
+
+    data = Fields()
+    assert to_meta(data).fields["x"].is_meta and data.fields["x"] is X
+
+
+def test_a_mapping_with_a_constructor_of_its_own():
+    class Pairs(collections.abc.Mapping):
+        def __init__(self, names, tensors):
+            self.names, self.tensors = names, tensors
+
+        def __getitem__(self, name):
+            return self.tensors[self.names.index(name)]
+
+        def __iter__(self):
+            return iter(self.names)
+
+        def __len__(self):
+            return len(self.names)
+
+    assert to_meta(Pairs(["x"], [X]))["x"].is_meta
 
 
 def test_a_module_moves_in_place():
@@ -277,6 +319,8 @@ def test_bad_options_are_refused_when_the_pipe_is_built():
         pipe.to_device(f"cuda:{torch.cuda.device_count()}")
     with pytest.raises(TypeError, match="floating-point"):
         pipe.to_device("cpu", torch.int32)
+    with pytest.raises(TypeError, match="dtpye"):
+        pipe.to_device("cpu", dtpye=torch.half)
     assert pipe.to_device("auto")[0].device.type == ("cuda" if torch.cuda.device_count() else "cpu")
 
 

@@ -58,8 +58,15 @@ def test_columns_and_into():
 def test_two_dimensional_samples_need_a_layout():
     samples = [torch.rand(2, 3) for _ in range(4)]
     batches = dx.as_datapipe(samples).batch(4)
-    with pytest.raises(ValueError, match="layout="):
-        batches.to_multi_embedding()[0]
+    for ambiguous in (
+        batches.to_multi_embedding(),
+        dx.as_datapipe(samples).sample_batches(4).to_multi_embedding(),
+        dx.as_datapipe(samples).bucket_by_size(4).to_multi_embedding(),
+        torch.utils.data.DataLoader(samples, 4, collate_fn=dx.ToMultiEmbedding()),
+    ):
+        with pytest.raises(ValueError, match="layout="):
+            list(ambiguous)
+    assert dx.as_datapipe([samples]).to_multi_embedding()[0].shape == (2, 4, -1)
     assert_same(
         batches.to_multi_embedding(layout="rows")[0].values, torch.stack(samples).flatten(1)
     )
@@ -113,6 +120,7 @@ def test_gradients_flow():
         ([torch.ones(1, 2)], {"widths": [3]}, ValueError, "as widths says"),
         ([{"a": [1, 2]}], {"widths": [2, 2]}, ValueError, "does not fit"),
         ([{"a": None}], {"fill_null": 0}, ValueError, "widths"),
+        (pa.table({"a": [None, [1]]})[:1], {"fill_null": 0}, ValueError, "widths"),
         ([{"a": "text"}], {}, TypeError, r'batch\[0\]\["a"\].*columns='),
         ([{"a": [1, "2"]}], {}, TypeError, r'batch\[0\]\["a"\]\[1\]'),
         ([{"a": [[1]]}], {}, ValueError, "vector"),

@@ -17,6 +17,7 @@ from .. import reference
 from ..reference import assert_same
 from ..strategies import ALL_DTYPES, axis_options, batches
 
+pytest.importorskip("triton", "3.4")
 triton_pad = pytest.importorskip("datapipes_ext.kernels.triton_pad", exc_type=ImportError)
 DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
 
@@ -67,6 +68,14 @@ def test_every_dtype_and_dense_axes(executor, dtype, dense):
 @pytest.mark.parametrize("padding", [2**53 + 1, 2**63 - 1, -(2**63), -100])
 def test_padding_is_exact(executor, padding):
     assert pad_with(executor, dx.pack_nested([[1], []]), padding).data.tolist() == [[1], [padding]]
+
+
+def test_a_triton_that_cannot_launch_is_not_used(monkeypatch):
+    probe = pad._triton_works.__wrapped__
+    assert probe(torch.device(DEVICE))
+    monkeypatch.setattr(triton_pad, "pad_kernel", None)
+    with pytest.warns(UserWarning, match="torch ops"):
+        assert not probe(torch.device(DEVICE))
 
 
 def test_it_compiles_for_real_gpus_and_new_shapes_do_not_compile_it_again():

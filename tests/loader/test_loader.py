@@ -216,6 +216,43 @@ def test_a_pipe_that_nothing_shards_is_refused(monkeypatch):
         iter(loader)
 
 
+def test_a_stream_that_shuffles_itself_as_it_starts():
+    pipe = dx.as_datapipe(DataLoader(range(23), 4, shuffle=True)).sharding_filter()
+    loader = dx.Loader(pipe, num_workers=2)
+    first, second = (torch.cat(list(loader)).tolist() for _ in "ab")
+    assert first != second and sorted(first) == sorted(second) == list(range(23))
+
+
+def test_the_state_of_a_source_is_not_that_of_its_loader():
+    pipe = dx.as_datapipe(range(6)).sample_batches(2)
+    next(iter(pipe))
+    pipe.load_state_dict(pipe.state_dict())
+    for loader in (DataLoader(pipe, None), dx.Loader(pipe)):
+        with pytest.raises(RuntimeError, match="Loader instead"):
+            list(loader)
+    pipe.set_epoch(1)
+    next(iter(DataLoader(pipe, None)))
+    with pytest.raises(ValueError, match="Loader instead"):
+        pipe.load_state_dict(pipe.state_dict())
+
+
+def test_a_paused_loader_leaves_its_pipe_whole():
+    pipe = dx.as_datapipe(range(6)).sample_batches(1)
+    loader = dx.Loader(pipe)
+    loader.load_state_dict(loader.state_dict() | {"position": 4})
+    paused = iter(loader)
+    assert next(paused) == [4] and len(list(pipe)) == 6
+
+
+def test_another_selection_of_the_same_size_is_refused():
+    dataset = pytest.importorskip("datasets").Dataset.from_list(rows(9))
+    first, second = (
+        dx.Loader(dx.Table.from_arrow(dataset.shuffle(s)).sample_batches(2)) for s in (0, 1)
+    )
+    with pytest.raises(ValueError, match="saved with"):
+        second.load_state_dict(first.state_dict())
+
+
 class ShardsItself(IterableDataset):
     def __iter__(self):
         return iter(range(get_worker_info().id, 6, get_worker_info().num_workers))

@@ -64,6 +64,13 @@ RESULTS = [
     ),
     ([[1, 2]], {"example": torch.zeros(1).double()}, tensor([[1.0, 2.0]]).double()),
     ([[1], None], {}, tensor([[1], [0]])),
+    ([None, None], {"padding": -1}, torch.zeros(2, 0, dtype=torch.int64)),
+    ([[0.5, 1], [2]], {"max_length": 1, "keep": "tail"}, tensor([[1], [2]])),
+    (pa.array([[], []]), {"padding": 0.5, "ndim": 3}, torch.zeros(2, 0, 0)),
+    (list(pa.array([[1, 2], None])), {}, tensor([[1, 2], [0, 0]])),
+    ([[1, pd.NA]], {"fill_null": 7}, tensor([[1, 7]])),
+    (pd.array([1, None]), {"fill_null": 7}, tensor([1, 7])),
+    (pd.Series([0, 1], dtype="Sparse[int]"), {}, tensor([0, 1])),
     ([[2**53 + 1, None]], {"fill_null": -1.0}, tensor([[2**53 + 1, -1]])),
     ([[1, None]], {"fill_null": NAN}, tensor([[1, NAN]])),
     ([[None], [None]], {"fill_null": 0.5}, tensor([[0.5], [0.5]])),
@@ -292,7 +299,7 @@ def test_masks_come_from_lengths():
 
 def test_the_mask_leaves_out_dense_axes_unless_they_are_declared_ragged():
     frames = [torch.ones(2, 80), torch.ones(1, 80)]
-    assert pad_nested(frames, mask=True).mask.shape == (2, 2)
+    assert pad_nested(frames, mask=True, max_length=(4, None)).mask.shape == (2, 2)
     assert pad_nested(frames, mask=True, ragged_axes=2).mask.shape == (2, 2, 80)
 
 
@@ -304,6 +311,10 @@ def test_the_mask_leaves_out_dense_axes_unless_they_are_declared_ragged():
         lambda: [[[0]]] + [[[0] * 1000] * 1000] * 10**5,
         lambda: [[[]] * 10**5] * 10**5,
         lambda: [range(10**12)],
+        lambda: [range(2 * 10**9)],
+        lambda: [[(0,) * 10**5] * 10**5],
+        lambda: [[np.int64(0)] * 10**5] * 30_000,
+        lambda: [[np.zeros(10**5)] * 10**4] * 10**4,
         lambda: [torch.zeros(1).expand(10**5, 10**5, 2), torch.zeros(1, 1, 1)],
         lambda: pack_nested([[0]] * 2000 + [[0] * 10**6]),
     ],
@@ -316,6 +327,21 @@ def test_an_outlier_is_refused_before_allocating(build):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 50 << 20
+
+
+def test_packing_refuses_early_too():
+    with pytest.raises(ValueError, match="max_bytes"):
+        pack_nested([[[0] * 10**5] * 10**4] * 10**4)
+
+
+def test_gradients_of_empty_rows_and_of_forward_mode():
+    row = torch.ones(2, 4, requires_grad=True)
+    pad_nested([row[:0], row[:0]]).sum().backward()
+    assert row.grad.eq(0).all()
+    _, tangent = torch.func.jvp(
+        lambda x: pad_nested([x, x[:1]], 9), (torch.ones(2),), (torch.ones(2),)
+    )
+    assert tangent.tolist() == [[1, 1], [1, 0]]
 
 
 def test_truncation_tames_an_outlier():

@@ -104,6 +104,28 @@ def test_objects_come_out_as_a_list(column):
     assert dx.pad_nested([{"x": value, "y": 1} for value in column])["x"] == column
 
 
+@pytest.mark.parametrize(
+    ("column", "expected"),
+    [
+        (pa.array([None, None], pa.string()), [None, None]),
+        (pa.array([[], None], pa.list_(pa.string())), [[], None]),
+        (pd.Series([None, None], dtype="string"), [None, None]),
+        (pd.period_range("2020", periods=2, freq="Y"), [pd.Period("2020"), pd.Period("2021")]),
+        (pl.Series(["a", "b"], dtype=pl.Categorical), ["a", "b"]),
+    ],
+)
+def test_a_column_whose_type_is_not_numbers_stays_a_list(column, expected):
+    batch = {"x": column, "ids": [[1], [2, 3]]}
+    for data in (batch, dx.pack_nested(batch)):
+        result = dx.pad_nested(data, fill_null=0, max_length=1)["x"]
+        assert type(result) is list and result == expected
+
+
+def test_a_fixed_size_list_gets_a_mask_too():
+    table = pa.table({"ids": pa.array([[1, 2]], pa.list_(pa.int8(), 2))})
+    assert dx.pad_nested(table, mask="mask")["mask"].tolist() == [[True, True]]
+
+
 def test_a_generator_of_text_is_not_lost():
     assert dx.pad_nested([{"x": iter("ab")}, {"x": iter("c")}]) == {"x": [["a", "b"], ["c"]]}
 
@@ -150,6 +172,12 @@ def test_single_numbers_are_never_padded():
     [
         (ROWS, {"max_length": 2}, ValueError, r'"vector".*dict form'),
         (ROWS, {"max_length": 1}, ValueError, "dict form"),
+        (
+            [{"a": [1], "b": torch.ones(1, 8)}],
+            {"max_length": (None, 4)},
+            ValueError,
+            r"\(None, 4\)",
+        ),
         (ROWS, {"length": 8}, ValueError, "dict form"),
         (ROWS, {"multiple_of": 8}, ValueError, "dict form"),
         (ROWS, {"padding": math.nan}, ValueError, r'field "ids".*padding=\{"ids": ...\}'),

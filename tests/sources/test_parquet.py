@@ -77,12 +77,27 @@ def test_ways_to_name_files(read, tmp_path):
 
 
 @readers
-def test_partition_folders_give_columns(read, tmp_path):
-    rows = pa.table({"id": [0, 1, 2], "year": [2023, 2024, 2024], "shop": ["a", "b", None]})
-    pq.write_to_dataset(rows, tmp_path, partition_cols=["year", "shop"])
-    (batch,) = read(tmp_path)
-    found = zip(batch["id"].tolist(), batch["year"].tolist(), batch["shop"], strict=True)
-    assert sorted(found) == [(0, 2023, "a"), (1, 2024, "b"), (2, 2024, None)]
+@pytest.mark.parametrize("writer", ["pyarrow", "polars", "duckdb"])
+def test_partition_folders_give_columns(read, writer, tmp_path):
+    rows = pa.table({"id": [0, 1, 2], "key": [-5, 2**40, 2**40], "zip": ["007", "7", None]})
+    folder, keys = tmp_path / "data", ["key", "zip"]
+    if writer == "pyarrow":
+        pq.write_to_dataset(rows, folder, partition_cols=keys)
+    elif writer == "polars":
+        pl.DataFrame(rows).write_parquet(folder, partition_by=keys)
+    else:
+        duckdb.from_arrow(rows).write_parquet(str(folder), partition_by=keys)
+    for paths in (folder, f"{folder}/**/*.parquet"):
+        (batch,) = read(paths)
+        found = zip(batch["id"].tolist(), batch["key"].tolist(), batch["zip"], strict=True)
+        assert sorted(found) == [(0, -5, "007"), (1, 2**40, "7"), (2, 2**40, None)]
+
+
+@readers
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_file_whose_lists_are_all_empty(read, order, tmp_path):
+    files = [write(tmp_path / "a", [{"x": []}]), write(tmp_path / "b", [{"x": [0.5]}])]
+    assert next(iter(read(files[::order])))["x"].tolist() == [[], [0.5]][::order]
 
 
 @readers

@@ -12,7 +12,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 import datapipes_ext as dx
 
@@ -46,7 +46,11 @@ def plain(value):
 def form(column):
     if isinstance(column, dict):
         return {key: form(field) for key, field in column.items()}
-    return type(column), getattr(column, "dtype", None), getattr(column, "ndim", None)
+    return (
+        isinstance(column, list) or type(column),
+        getattr(column, "dtype", None),
+        getattr(column, "ndim", None),
+    )
 
 
 @given(st.lists(st.lists(ROW, max_size=3), min_size=1, max_size=3), st.data())
@@ -145,6 +149,36 @@ def test_a_data_loader_takes_the_batched_path(monkeypatch):
     assert_same(next(iter(DataLoader(table, 4))), expected)
     assert [plain(row) for row in next(iter(DataLoader(table, 4, collate_fn=list)))] == ROWS[:4]
     assert calls == [4, 4, 4]
+
+
+@pytest.mark.parametrize("finish", [dx.pad_nested, default_collate])
+@pytest.mark.parametrize("edited", [1, 3])
+def test_a_collate_fn_may_edit_its_rows(finish, edited):
+    def collate(rows):
+        for row in range(edited):
+            rows[row]["id"] = rows[row]["id"] + 100
+        if edited > 1:
+            rows.sort(key=lambda row: -row["id"])
+        return finish(rows)["id"].tolist()
+
+    (ids,) = DataLoader(dx.Table.from_rows({"id": row} for row in range(3)), 3, collate_fn=collate)
+    assert ids == ([100, 1, 2] if edited == 1 else [102, 101, 100])
+
+
+def test_a_subclass_may_make_its_own_rows():
+    class Shifted(dx.Table):
+        def __getitem__(self, index):
+            return {"id": super().__getitem__(index)["id"] + 100}
+
+    table = Shifted.from_rows(ROWS[:2])
+    for loader in (DataLoader(table, 2), table.sample_batches(2).pad_nested()):
+        assert next(iter(loader))["id"].tolist() == [100, 101]
+
+
+def test_text_that_is_null_throughout_a_batch_stays_a_list():
+    pipe = dx.Table.from_arrow({"text": ["a", None]}).sample_batches(1)
+    loader = dx.Loader(pipe, num_workers=1, device="cpu", on_device=dx.PadNested(fill_null=0))
+    assert list(loader) == [{"text": ["a"]}, {"text": [None]}]
 
 
 def test_mapped_data_stays_mapped_and_unchanged(tmp_path):

@@ -35,8 +35,7 @@ def read_packed(data: Ragged | Selection, options: Options, place: Place) -> Col
             return Selected(data, Nesting(len(data.rows), options, place))
         data = data.gather()
     if options.axes or options.mask:
-        asks_for_mask = options.mask and "mask" not in options.shared
-        depth = options.axes if data.offsets else max(options.required_axes, bool(asks_for_mask))
+        depth = options.axes if data.offsets else max(options.required_axes, bool(options.mask))
         data = data._unfold(depth)
     axes, count = data._offsets.arrays(), data.values.shape[0]
     if axes and (not len(axes[0]) or not len(axes[-1]) or axes[-1].item(-1) != count):

@@ -48,13 +48,7 @@ def group_arrays(
         else np.flatnonzero(lengths).tolist()
     )
     if not present:
-        empties = {_dtype_of(array) for array in arrays if array is not None}
-        devices: list[Any] = [array.device for array in arrays if isinstance(array, Tensor)] or [
-            None
-        ]
-        return [
-            Group(torch.empty((0, *dense), dtype=dtypes.promote(empties), device=devices[0]))
-        ], None
+        return [Group(_no_values([array for array in arrays if array is not None], dense))], None
     filled = arrays if len(present) == len(arrays) else [arrays[index] for index in present]
     types = set(map(type, filled))
     count = nesting.count
@@ -85,6 +79,15 @@ def group_arrays(
         values = _join([filled[index] for index in chosen], ragged, (len(positions), *dense))
         groups.append(Group(values, positions))
     return groups, nulls
+
+
+def _no_values(empties: list[Any], dense: tuple[int, ...]) -> Tensor:
+    """An empty tensor with the dtype, device and autograd history of these."""
+    dtype = dtypes.promote(set(map(_dtype_of, empties)))
+    tensors = [array for array in empties if isinstance(array, Tensor) and not is_sparse(array)]
+    device = tensors[0].device if tensors else "cpu"
+    parts = [dtypes.cast(tensor.flatten()[:0].to(device), dtype) for tensor in tensors]
+    return torch.cat([*parts, torch.empty(0, dtype=dtype, device=device)]).view(0, *dense)
 
 
 def _dtype_of(array: Any) -> torch.dtype:

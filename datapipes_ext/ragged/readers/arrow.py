@@ -11,12 +11,14 @@ from ...kernels import buffers
 from ...tree.records import by_name
 from .. import dtypes
 from ..dtypes import Array
+from ..objects import of_objects
 from ..ragged import Ragged
 from ..runs import even_offsets, offsets_of
 
 _NUMBERS = {
     pa.from_numpy_dtype(dtype).id: dtype for dtype in dtypes.FROM_NUMPY if dtype.kind != "c"
 }
+_NULL = pa.null().id
 _OFFSET_TYPES: dict[type, np.dtype[Any]] = {
     pa.ListArray: np.dtype(np.int32),
     pa.LargeListArray: np.dtype(np.int64),
@@ -34,22 +36,28 @@ def from_arrow(data: Any) -> Any:
     if not isinstance(data, (pa.Array, pa.ChunkedArray)):
         data = pa.chunked_array(data) if hasattr(data, "__arrow_c_stream__") else pa.array(data)
     kind = data.type
+    if _ends_in_null_type(kind):  # as little is known about it as about Python's empties
+        return data.to_pylist()
     if holds_numbers(kind):
         return to_ragged(data)
     if isinstance(kind, pa.StructType):
         return by_name([field.name for field in kind], data.flatten())
-    return to_list(data)
+    return of_objects(to_list(data))
 
 
 def to_list(array: pa.Array | pa.ChunkedArray) -> list[Any]:
     """`to_pylist`, but through NumPy where that gives the same objects several times sooner."""
     if isinstance(array, pa.ChunkedArray):
         return [item for chunk in array.chunks for item in to_list(chunk)]
-    if isinstance(array, pa.DictionaryArray):
+    if isinstance(array, pa.DictionaryArray) and array.type.value_type in _SAME_THROUGH_NUMPY:
         array = array.dictionary_decode()
     if array.type in _SAME_THROUGH_NUMPY:
         return array.to_numpy(zero_copy_only=False).tolist()  # type: ignore[no-any-return]
     return array.to_pylist()  # type: ignore[no-any-return]
+
+
+def _ends_in_null_type(kind: pa.DataType) -> bool:
+    return _ends_in_null_type(kind.value_type) if type(kind) in _LIST_TYPES else kind.id == _NULL
 
 
 def holds_numbers(kind: pa.DataType) -> bool:
@@ -61,7 +69,9 @@ def holds_numbers(kind: pa.DataType) -> bool:
         return True
     if isinstance(kind, pa.DictionaryType | pa.RunEndEncodedType):
         return holds_numbers(kind.value_type)
-    return isinstance(kind, pa.BaseExtensionType) and holds_numbers(kind.storage_type)
+    # An extension of lists is a tensor; one of single numbers is something else, such as a period.
+    stored = kind.storage_type if isinstance(kind, pa.BaseExtensionType) else None
+    return type(stored) in _LIST_TYPES and holds_numbers(stored)
 
 
 def to_ragged(array: pa.Array | pa.ChunkedArray) -> Ragged:

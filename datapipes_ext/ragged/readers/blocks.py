@@ -59,8 +59,8 @@ class Blocks(Column):
             rows = lengths if rows is None else rows * lengths
 
     def _cut(self, axis: int) -> None:
-        limit, tail = self.nesting.options.cut(self.depth + axis)
-        kept: Any = slice(-limit, None) if tail else slice(limit)
+        limit, _ = self.nesting.options.cut(self.depth + axis)
+        kept: Any = self.nesting.options.kept(self.depth + axis)
         kept = (slice(None),) * axis + (kept,) if axis else kept
         too_long = np.flatnonzero(self.shapes[:, axis] > limit)
         self.shapes[too_long, axis] = limit

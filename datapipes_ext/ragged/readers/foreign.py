@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...tree.records import by_name
 from .. import dtypes
+from ..objects import of_objects
 from ..ragged import Ragged
 from ..runs import gather_runs, offsets_of
 
@@ -30,8 +31,15 @@ def native(data: Any) -> Any:
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(data, pandas.DataFrame):
         return by_name(list(data.columns), [column for _, column in data.items()])
-    if pandas and isinstance(data, pandas.Series | pandas.Index):
+    if pandas and isinstance(
+        data, (pandas.Series, pandas.Index, pandas.api.extensions.ExtensionArray)
+    ):
         return _from_pandas(data)
+    if pandas and data is pandas.NA:
+        return None
+    pyarrow = sys.modules.get("pyarrow")
+    if pyarrow and isinstance(data, pyarrow.Scalar):
+        return native(data.values) if isinstance(data, pyarrow.ListScalar) else data.as_py()
     cls = type(data)
     if hasattr(cls, "__arrow_c_stream__") or hasattr(cls, "__arrow_c_array__"):
         return _arrow().from_arrow(data)
@@ -55,11 +63,14 @@ def _from_nested(nested: Any) -> Any:
 
 
 def _from_pandas(series: Any) -> Any:
-    if isinstance(series.dtype, np.dtype) and dtypes.is_numeric(series.dtype):
+    pandas, dtype = sys.modules["pandas"], series.dtype
+    if isinstance(dtype, np.dtype) and dtypes.is_numeric(dtype):
         return series.to_numpy()
-    if isinstance(series.dtype, np.dtype):
-        items = series.tolist()
-        for index in np.flatnonzero(series.isna()):
-            items[index] = None
-        return items
-    return _arrow().from_arrow(_arrow().pa.array(series))
+    if isinstance(dtype, pandas.SparseDtype):
+        return np.asarray(series)
+    if dtype.kind in "iufb" or isinstance(dtype, pandas.ArrowDtype | pandas.CategoricalDtype):
+        return _arrow().from_arrow(_arrow().pa.array(series))
+    items = series.tolist()
+    for index in np.flatnonzero(series.isna()):
+        items[index] = None
+    return items if dtype == np.dtype(object) else of_objects(items)

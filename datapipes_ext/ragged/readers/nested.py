@@ -10,13 +10,13 @@ from ..columns import Column
 from ..dtypes import Array, is_numeric
 from ..nesting import Nesting
 from ..options import MAX_AXES
-from ..runs import lengths_of, offsets_of
+from ..runs import offsets_of
 from .arrays import wrong_rank
 from .blocks import Blocks
 from .nodes import AXES, PYTHON_NUMBERS, Nodes, is_array, is_number, not_a_number
 from .numbers import Numbers, cut_rows
 
-_MANY_ROWS = 1 << 20
+_MANY_ROWS = 1 << 22
 
 
 def read_lists(samples: list[Any], nesting: Nesting, nodes: Nodes) -> Column:
@@ -30,7 +30,9 @@ def read_lists(samples: list[Any], nesting: Nesting, nodes: Nodes) -> Column:
         leaf, rank = nodes.first_leaf(samples, nesting)
     options = nesting.options
     if leaf is None:
-        rank = max(rank, options.required_axes, (options.ndim or 1) - 1)
+        # With nothing to go by, a column of None is one of lists if it is to be padded or masked.
+        wants_lists = samples and options.fill_null is None and (options.mask or options.padding)
+        rank = max(rank, options.required_axes, (options.ndim or 1) - 1, int(bool(wants_lists)))
     level = samples.copy()
     levels: list[tuple[list[Any], Array]] = []
     for axis in range(rank):
@@ -59,12 +61,14 @@ def read_lists(samples: list[Any], nesting: Nesting, nodes: Nodes) -> Column:
             level = cut_rows(level, nesting)
         if longest < 0:
             nesting.check_size(_least_itemsize(nesting))
+            nesting.check_rows(sum(len(row) for row in level if type(row) is range))
             # In the last axis arrays stay whole, and are joined with the numbers later.
             whole = (list, Tensor, np.ndarray) if axis == rank - 1 else list
             level = [row if isinstance(row, whole) else list(row) for row in level]
     if not rank:
         levels, level = [([samples], np.array([0, len(level)]))], [level]
-    return Numbers(nesting, level, type(leaf), nodes, levels)
+    first_type = _first_type(level, nesting) if nesting.uncut else type(leaf)
+    return Numbers(nesting, level, first_type, nodes, levels)
 
 
 def _least_itemsize(nesting: Nesting) -> int:
@@ -77,14 +81,37 @@ def _check_before_descending(rows: list[Any], axes_left: int, nesting: Nesting) 
     if nesting.count < _MANY_ROWS:
         return
     nesting.check_rows(nesting.count)
-    row = rows[lengths_of(nesting.offsets[-1]).argmax()]
-    deeper: list[int] = []
-    while nesting.options.pads and len(deeper) < axes_left:
-        row = max((child for child in row if type(child) in AXES), key=len, default=())
-        limit, tail = nesting.options.cut(len(nesting.offsets) + len(deeper))
-        row = row[-limit:] if tail else row[:limit]
-        deeper.append(len(row))
+    if 2 * sum(map(len, {id(row): row for row in rows}.values())) > nesting.count:
+        return  # reading on costs no more than the input does
+    first = len(nesting.offsets) - 1
+    sizes = [0] * (axes_left + 1)
+    counted: dict[tuple[int, int], int] = {}
+
+    def count_leaves(node: Any, depth: int) -> int:
+        if not (type(node) in AXES or is_array(node)):
+            return 0
+        if (id(node), depth) not in counted:
+            kept = node[nesting.options.kept(first + depth)] if nesting.options.max_length else node
+            sizes[depth] = max(sizes[depth], len(kept))
+            if depth == axes_left or is_array(kept):
+                leaves = len(kept)
+            else:
+                leaves = sum(count_leaves(child, depth + 1) for child in kept)
+            counted[id(node), depth] = leaves
+        return counted[id(node), depth]
+
+    leaves = sum(count_leaves(row, 0) for row in rows)
+    deeper = (
+        [max(size, 1) for size in sizes[1:]] if nesting.options.pads else [leaves // nesting.count]
+    )
     nesting.check_size(_least_itemsize(nesting), deeper)
+
+
+def _first_type(rows: list[Any], nesting: Nesting) -> type:
+    """The type of the first leaf that truncation keeps, since the others have no vote."""
+    kept = nesting.options.kept(len(nesting.offsets) - 1)
+    leaves = (leaf for row in rows if type(row) in AXES for leaf in row[kept] if leaf is not None)
+    return type(next(leaves, None))
 
 
 def _as_blocks(level: list[Any], nodes: Nodes) -> list[Any] | None:

@@ -127,9 +127,10 @@ class Nodes:
 
     def holds_objects(self, samples: list[Any]) -> bool:
         """Whether no sample consists of numbers alone."""
-        return all(self._contents(sample, 0) != "numbers" for sample in samples)
+        known: dict[int, str] = {}
+        return all(self._contents(sample, 0, known) != "numbers" for sample in samples)
 
-    def _contents(self, node: Any, depth: int) -> str:
+    def _contents(self, node: Any, depth: int, known: dict[int, str]) -> str:
         node = self.plain(node)
         if type(node) not in AXES:
             if node is None or (is_array(node) and 0 in node.shape):
@@ -137,14 +138,15 @@ class Nodes:
             return "numbers" if is_array(node) or is_number(node) else "objects"
         if depth > MAX_AXES:
             return "objects"
-        found = "nothing"
-        for child in node:
-            contents = self._contents(child, depth + 1)
-            if contents == "objects":
-                return contents
-            if contents == "numbers":
-                found = contents
-        return found
+        if id(node) not in known:
+            found = "nothing"
+            for child in node[:1] if type(node) is range else node:
+                contents = self._contents(child, depth + 1, known)
+                found = found if contents == "nothing" else contents
+                if found == "objects":
+                    break
+            known[id(node)] = found
+        return known[id(node)]
 
     def restored(self, samples: list[Any]) -> list[Any]:
         """A copy of `samples`, with lists in place of the iterators that were read."""

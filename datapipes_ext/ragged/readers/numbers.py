@@ -37,7 +37,7 @@ class Numbers(Column):
     starts again if a later one needs more. Whatever it cannot take is sorted by type instead.
     """
 
-    __slots__ = ("first_type", "levels", "nodes", "rows")
+    __slots__ = ("first_type", "levels", "nodes", "offsets", "rows")
 
     def __init__(
         self,
@@ -52,6 +52,8 @@ class Numbers(Column):
         self.first_type = first_type
         self.nodes = nodes
         self.levels = levels
+        # A column of single numbers is one row.
+        self.offsets = nesting.offsets[-1] if nesting.offsets else levels[0][1]
 
     def pad_directly(self) -> Tensor | None:
         nesting = self.nesting
@@ -63,18 +65,24 @@ class Numbers(Column):
         written = self._write((nesting.count,), padded=False)
         if written is not None and written.python_type is None:
             return Packed(nesting, written.values)
-        groups, nulls = self._sort() if written is None else ([written], None)
-        # Sorting runs users' code, such as __index__, which can do anything.
-        for rows, offsets in self.levels if written is None else ():
-            if list(map(len, rows)) != lengths_of(offsets).tolist():
-                raise RuntimeError(f"A list in {nesting.place} changed while it was being read.")
+        if written is not None:
+            return Packed.join(nesting, [written], None)
+        self._check_unchanged()
+        groups, nulls = self._sort()
+        self._check_unchanged()  # sorting runs users' code, such as __index__
         return Packed.join(nesting, groups, nulls)
+
+    def _check_unchanged(self) -> None:
+        for rows, offsets in self.levels:
+            if list(map(len, rows)) != lengths_of(offsets).tolist():
+                raise RuntimeError(
+                    f"A list in {self.nesting.place} changed while it was being read."
+                )
 
     def _write(self, shape: tuple[int, ...], *, padded: bool) -> Group | None:
         """Run the compiled loop. The group has a `python_type` if it still needs its cast."""
         nesting, kind = self.nesting, self.first_type
-        options = nesting.options
-        offsets = nesting.offsets[-1] if nesting.offsets else self.levels[0][1]
+        options, offsets = nesting.options, self.offsets
         limit, tail = (
             options.cut(len(nesting.offsets) - 1) if nesting.offsets else (UNLIMITED, False)
         )
@@ -114,23 +122,21 @@ class Numbers(Column):
         return None
 
     def _sort(self) -> tuple[list[Group], Tensor | None]:
-        nesting = self.nesting
-        rows = cut_rows(self.rows, nesting) if nesting.offsets else self.rows
+        nesting, offsets = self.nesting, self.offsets
         nesting.check_size(1)
-        offsets = nesting.offsets[-1] if nesting.offsets else self.levels[0][1]
-        if nesting.count != sum(map(len, rows)):
-            raise RuntimeError(f"A list in {nesting.place} changed while it was being read.")
+        nesting.check_rows(nesting.count)
+        rows = cut_rows(self.rows, nesting) if nesting.offsets else self.rows
         nulls = np.zeros(nesting.count, np.bool_)
         positions = np.arange(nesting.count)
         groups: list[Group] = []
-        if set(map(type, rows)) - {list}:
-            in_array = np.array([type(row) is not list for row in rows])
-            arrays = [row if type(row) is not list else None for row in rows]
+        if set(map(type, rows)) - {list, tuple}:
+            in_array = np.array([is_array(row) for row in rows])
+            arrays = [row if is_array(row) else None for row in rows]
             lengths, depth = lengths_of(offsets), len(nesting.offsets) - 1
             groups, masked = group_arrays(nesting, arrays, offsets, lengths * in_array, depth, 1)
             nulls = nulls if masked is None else masked
             positions = positions[np.repeat(~in_array, lengths)]
-            rows = [row for row in rows if type(row) is list]
+            rows = [row for row in rows if not is_array(row)]
             if len(positions):  # empty arrays have no vote
                 groups = [group for group in groups if len(group.values)]
         by_type = _by_type(lists.flatten(rows), positions, self.nodes)
@@ -202,8 +208,8 @@ class Numbers(Column):
 
 def cut_rows(rows: list[Any], nesting: Nesting) -> list[Any]:
     """Cut the rows of the last axis that `nesting` has."""
-    limit, tail = nesting.options.cut(len(nesting.offsets) - 1)
-    kept = slice(-limit, None) if tail else slice(limit)
+    axis = len(nesting.offsets) - 1
+    (limit, _), kept = nesting.options.cut(axis), nesting.options.kept(axis)
     return [row[kept] if len(row) > limit else row for row in rows]
 
 

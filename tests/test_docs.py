@@ -1,0 +1,47 @@
+"""Every snippet in the README, the docs and the docstrings runs, and prints what it shows."""
+
+import doctest
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import datapipes_ext as dx
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SOURCES = sorted(Path(dx.__file__).parent.rglob("*.py"))
+
+
+def run(text, path, names):
+    test = doctest.DocTestParser().get_doctest(text, names, path.name, str(path), 0)
+    assert test.examples
+    assert doctest.DocTestRunner().run(test).failed == 0
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=str
+)
+def test_page(page):
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    assert all(block.startswith(">>> ") for block in blocks)
+    run("\n".join(blocks), page, {})
+
+
+@pytest.mark.parametrize(
+    "source", [path for path in SOURCES if ">>> " in path.read_text()], ids=str
+)
+def test_docstrings(source):
+    docstrings = re.findall(r'"""(.*?)"""', source.read_text(), re.DOTALL)
+    run("\n\n".join(docstrings), source, {"torch": torch} | {n: getattr(dx, n) for n in dx.__all__})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=str)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [title.lower().replace(" ", "-") for title in titles]
