@@ -3,6 +3,7 @@
 import random
 from functools import partial
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
@@ -44,9 +45,11 @@ def with_spdl(spdl, rows):
 def cases():
     grain, spdl = optional("grain"), optional("spdl.pipeline")
     rows = [{"ids": ids, "labels": [i % 9 for i in ids]} for ids in nested(20_000, (10, 128))]
+    # Grain walks every Python number for its statistics, so it gets rows of arrays.
+    arrays = [{key: np.array(value) for key, value in row.items()} for row in rows]
     stock = DataLoader(rows, SIZE, shuffle=True, collate_fn=collate_by_hand)
     peers = [
-        grain and Peer("Grain", partial(with_grain, grain, rows), 1),
+        grain and Peer("Grain", partial(with_grain, grain, arrays), 1),
         spdl and Peer("SPDL", partial(with_spdl, spdl, rows), 1),
         Peer("DataLoader", partial(checksum, stock), 1),
     ]

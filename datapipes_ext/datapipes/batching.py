@@ -51,7 +51,7 @@ class SampleBatchesIterDataPipe(SeekableSource):
             seed=seed,
             drop_last=drop_last,
         )
-        self.runs_user_code = not is_table(self.data.value)
+        self.runs_user_code = not (is_table(self.data.value) or type(self.data.value) is list)
         self.rows = len(self.data.value)
 
     @property

@@ -29,7 +29,7 @@ cpdef int64_t select_runs(
     length=int64_t, item=int64_t,
 )
 cpdef bint expand_runs(
-    const int64_t[::1] starts, const int64_t[::1] offsets, int64_t[::1] out,
+    const int64_t[::1] starts, const int64_t[::1] offsets, int64_t scale, int64_t[::1] out,
 ) except -1
 
 @cython.locals(

@@ -68,8 +68,8 @@ def select_runs(
     return longest
 
 
-def expand_runs(starts: NDArray[Any], offsets: NDArray[Any], out: NDArray[Any]) -> bool:
-    """Write the position of each item, given where its run starts; false at a bad run."""
+def expand_runs(starts: NDArray[Any], offsets: NDArray[Any], scale: int, out: NDArray[Any]) -> bool:
+    """Write each item's position times `scale`, given where its run starts; false at a bad run."""
     count = len(starts)
     size = len(out)
     if len(offsets) != count + 1:
@@ -82,7 +82,7 @@ def expand_runs(starts: NDArray[Any], offsets: NDArray[Any], out: NDArray[Any]) 
             if length < 0 or length > size - cell:
                 return False
             for item in range(length):
-                out[cell + item] = start + item
+                out[cell + item] = (start + item) * scale
             cell += length
     return cell == size
 

@@ -26,12 +26,23 @@ cpdef list split_numbers(const number[::1] values, const int64_t[::1] offsets)
 cpdef bint read_shapes(list arrays, int64_t[:, ::1] shapes) except -1
 
 @cython.locals(
-    row=list, fill=number, integer=int64_t, real=double, size=Py_ssize_t, filled=Py_ssize_t,
+    row=list, fill=number, size=Py_ssize_t, filled=Py_ssize_t,
     index=Py_ssize_t, cell=Py_ssize_t, ahead=Py_ssize_t, gap=Py_ssize_t, length=Py_ssize_t,
-    first=Py_ssize_t, at=Py_ssize_t,
+    start=Py_ssize_t, stop=Py_ssize_t, at=Py_ssize_t,
 )
 cpdef object write_numbers(
     list rows, const int64_t[::1] offsets, Py_ssize_t limit, bint tail,
     const int64_t[::1] targets, number[::1] out, object padding, object null,
     int64_t lowest, int64_t highest, double largest,
 )
+
+@cython.locals(at=Py_ssize_t, integer=Py_ssize_t)
+cdef Py_ssize_t _write_ints(
+    list row, Py_ssize_t start, Py_ssize_t stop, number[::1] out, Py_ssize_t shift,
+    int64_t lowest, int64_t highest,
+) except -1
+
+@cython.locals(at=Py_ssize_t, real=double)
+cdef Py_ssize_t _write_floats(
+    list row, Py_ssize_t start, Py_ssize_t stop, number[::1] out, Py_ssize_t shift, double largest,
+) except -1

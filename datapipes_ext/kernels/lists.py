@@ -137,29 +137,55 @@ def write_numbers(
                 out[gap] = fill
             filled = ahead
         filled = max(filled, cell + length)
-        first = len(row) - length if tail else 0
-        cell -= first
-        # Indexing each time, rather than naming the item, lets the compiler drop its refcounts.
-        for at in range(first, first + length):
+        at = len(row) - length if tail else 0
+        stop = at + length
+        cell -= at
+        while at < stop:
+            start = at
             if type(row[at]) is int:
-                integer = row[at]
-                if integer < lowest or integer > highest:
-                    return int
-                out[cell + at] = integer
+                at = _write_ints(row, at, stop, out, cell, lowest, highest)
             elif type(row[at]) is float:
-                real = row[at]
-                # Infinities and NaN fit every float type; only a finite number times 0 is 0.
-                if not abs(real) < largest and (largest == 0 or real * 0 == 0):
-                    return float
-                out[cell + at] = row[at]
-            elif row[at] is True:
-                out[cell + at] = 1
-            elif row[at] is False:
-                out[cell + at] = 0
+                at = _write_floats(row, at, stop, out, cell, largest)
+            elif type(row[at]) is bool:
+                out[cell + at] = 1 if row[at] is True else 0
+                at += 1
             elif row[at] is None and null is not None:
                 out[cell + at] = null
-            else:
+                at += 1
+            if at == start:
                 return type(row[at])
     for gap in range(filled, size):
         out[gap] = fill
     return None
+
+
+# These two index each time, rather than name the item, so that the compiler drops its refcounts.
+
+
+def _write_ints(
+    row: list[Any], start: int, stop: int, out: NDArray[Any], shift: int, lowest: int, highest: int
+) -> int:
+    """Write ints until another item comes, and return its index."""
+    for at in range(start, stop):
+        if type(row[at]) is not int:
+            return at
+        integer = row[at]
+        if integer < lowest or integer > highest:
+            return at
+        out[shift + at] = integer
+    return stop
+
+
+def _write_floats(
+    row: list[Any], start: int, stop: int, out: NDArray[Any], shift: int, largest: float
+) -> int:
+    """Write floats until another item comes, and return its index."""
+    for at in range(start, stop):
+        if type(row[at]) is not float:
+            return at
+        real = row[at]
+        # Infinities and NaN fit every float type; only a finite number times 0 is 0.
+        if not abs(real) < largest and (largest == 0 or real * 0 == 0):
+            return at
+        out[shift + at] = row[at]
+    return stop

@@ -144,8 +144,7 @@ def padded_starts(axes: Sequence[Array], shape: Sequence[int], side: Sequence[st
     )
     for axis, offsets in enumerate(axes):
         if axis:
-            starts = expand(starts, axes[axis - 1])
-            starts *= shape[axis + 1]
+            starts = expand(starts, axes[axis - 1], shape[axis + 1])
         if axis < len(side) and side[axis] == "left":
             starts += shape[axis + 1] - lengths_of(offsets)
     return starts

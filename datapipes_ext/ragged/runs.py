@@ -44,10 +44,10 @@ def lengths_of(offsets: Array) -> Array:
     return offsets[1:] - offsets[:-1]
 
 
-def expand(starts: Array, offsets: Array) -> Array:
-    """The position of each item, given where its run starts."""
+def expand(starts: Array, offsets: Array, scale: int = 1) -> Array:
+    """The position of each item, times `scale`, given where its run starts."""
     positions = np.empty(offsets.item(-1), np.int64)
-    if not buffers.expand_runs(starts, offsets, positions):
+    if not buffers.expand_runs(starts, offsets, scale, positions):
         raise corrupt_offsets()
     return positions
 

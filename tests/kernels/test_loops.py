@@ -113,11 +113,11 @@ def test_index_loops_are_right_or_refuse(buffers, count, data):
     if buffers.select_runs(offsets, chosen, 2, False, begins, kept) >= 0:
         assert np.diff(kept).tolist() == [min(lengths[run], 2) for run in chosen]
     out = np.empty(data.draw(st.integers(0, 6)), np.int64)
-    if buffers.expand_runs(starts, offsets, out):
+    if buffers.expand_runs(starts, offsets, 1, out):
         assert len(out) == np.diff(offsets).sum()
     source, cells = np.arange(24).reshape(4, 6), np.empty((count, len(out)), np.int64)
     if buffers.copy_cells(source, chosen, starts, offsets, cells) and count:
-        assert buffers.expand_runs(starts, offsets, out)
+        assert buffers.expand_runs(starts, offsets, 1, out)
         assert cells.tolist() == source[chosen][:, out].tolist()
 
 
