@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from functools import partial
 
 import torch
@@ -36,9 +37,18 @@ def first_batch(pipe, state):
 
 
 def resources():
+    time.sleep(0.2)  # the threads of multiprocessing's queues end on their own
     with open("/proc/self/statm") as file:
         megabytes = int(file.read().split()[1]) >> 8
     return megabytes, threading.active_count(), len(os.listdir("/proc/self/fd"))
+
+
+def flat(name, steps, *probes):
+    early, late = (resources() for step, _ in enumerate(steps) if step in probes)
+    met = all(
+        after <= before + slack for before, after, slack in zip(early, late, (5, 0, 0), strict=True)
+    )
+    return Figure(f"MB, threads and descriptors over {name}", f"{early} to {late}", "flat", met)
 
 
 def cases():
@@ -67,8 +77,14 @@ def cases():
     yield Case("resuming at 90% of a million rows", lambda: first_batch(fresh_pipe(), late), [peer])
 
     loader = dx.Loader(Batches(100_000, 2, 16), num_workers=2)
-    early, last = (resources() for step, _ in enumerate(loader) if step in (5000, 99_000))
-    flat = last[0] <= early[0] + 5 and last[1:] <= early[1:]
-    yield Figure(
-        "MB, threads, descriptors over 100,000 batches", f"{early} to {last}", "flat", flat
+    yield flat("100,000 batches", loader, 5000, 99_000)
+
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group(
+        "gloo", rank=0, world_size=1, store=torch.distributed.HashStore()
     )
+    loader = dx.Loader(
+        dx.as_datapipe(range(64)).shuffle().sharding_filter().batch(8), num_workers=2
+    )
+    yield flat("200 epochs under torch.distributed", (list(loader) for _ in range(200)), 10, 199)
+    torch.distributed.destroy_process_group()

@@ -51,29 +51,38 @@ class Chunk:
 
 def copy_from_chunks(
     chunks: list[Chunk],
-    which: NDArray[Any],
+    bounds: NDArray[Any],
     starts: NDArray[Any],
     offsets: NDArray[Any],
-    width: int,
     out: NDArray[Any],
+    targets: NDArray[Any],
+    width: int,
 ) -> bool:
-    """Join runs of `width`-byte items, run i being in chunk ``which[i]``; false at a bad run."""
-    if len(which) != len(starts) or len(offsets) != len(starts) + 1 or width < 1:
+    """Copy run i from item ``starts[i]`` to item ``targets[i]``; false at a bad run.
+
+    An item is `width` bytes. Chunk c has the items from ``bounds[c]`` on, and no run spans two.
+    """
+    count = len(starts)
+    if len(offsets) != count + 1 or len(targets) < count or width < 1:
         return False
-    target = 0
-    for index in range(len(starts)):
-        if not 0 <= which[index] < len(chunks):
+    if not 0 < len(chunks) <= len(bounds):
+        return False
+    room = len(out) // width
+    for index in range(count):
+        which, span = 0, len(chunks)
+        while span > 1:
+            half = span // 2
+            which += half if bounds[which + half] <= starts[index] else 0
+            span -= half
+        chunk = chunks[which]
+        start, target = starts[index] - bounds[which], targets[index]
+        length = offsets[index + 1] - offsets[index]
+        if not (0 <= length <= room and 0 <= target <= room - length):
             return False
-        chunk = chunks[which[index]]
-        start, length = starts[index], offsets[index + 1] - offsets[index]
-        if not (0 <= start <= len(chunk.data) and 0 <= length <= len(chunk.data)):
+        if not 0 <= start <= len(chunk.data) or (start + length) * width > len(chunk.data):
             return False
-        start, length = start * width, length * width
-        if length > min(len(chunk.data) - start, len(out) - target):
-            return False
-        _copy(chunk.data, start, out, target, length)
-        target += length
-    return target == len(out)
+        _copy(chunk.data, start * width, out, target * width, length * width)
+    return True
 
 
 def _copy(source: NDArray[Any], start: int, out: NDArray[Any], target: int, length: int) -> None:

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from .dtypes import Array
 from .nesting import Nesting
 from .runs import gather_runs
-from .values import Group, choose_dtype, unify
+from .values import Group, check_fill, choose_dtype, unify
 
 
 class Column:
@@ -21,6 +22,17 @@ class Column:
     def pad_directly(self) -> Tensor | None:
         """The padded tensor, if this column can write it sooner than by packing first."""
         return None
+
+    def _pads_as_it_is(self, dtype: torch.dtype, dense: Sequence[int]) -> bool:
+        """Whether values of `dtype` need no cast. If so, check that they can be padded."""
+        nesting = self.nesting
+        options = nesting.options
+        if options.dtype and choose_dtype(nesting, (dtype,), python=False)[0] is not dtype:
+            return False
+        if options.padding:
+            check_fill(nesting, "padding", options.padding, dtype)
+        nesting.check_size(dtype.itemsize, dense)
+        return True
 
 
 class Packed(Column):

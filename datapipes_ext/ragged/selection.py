@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .chunks import Chunks
 from .columns import Column, Packed
 from .dtypes import Array
 from .nesting import Nesting
 from .ragged import Ragged
-from .runs import from_words, place_words, word_of
-from .values import check_fill, choose_dtype
+from .runs import from_words, word_of
 
 
 class Selection:
     __slots__ = ("axes", "dtype", "rows", "words")
 
     def __init__(
-        self, words: Array, dtype: torch.dtype, axes: Sequence[Array], rows: Array
+        self, words: Chunks, dtype: torch.dtype, axes: Sequence[Array], rows: Array
     ) -> None:
         self.words, self.dtype, self.axes, self.rows = words, dtype, axes, rows
 
@@ -38,17 +38,15 @@ class Selected(Column):
         self.starts: Any = nesting.extend(selection.axes, selection.rows)
 
     def pack(self) -> Packed:
-        values = from_words(self.selection.words, self.selection.dtype)
-        return Packed(self.nesting, values, self.starts).pack()
+        words, dtype = self.selection.words, self.selection.dtype
+        self.nesting.check_size(1, words.dense)
+        values = from_words(words.gather(self.starts, self.nesting.offsets[-1]), dtype)
+        return Packed(self.nesting, values).pack()
 
     def pad_directly(self) -> Tensor | None:
         nesting, words, dtype = self.nesting, self.selection.words, self.selection.dtype
-        options = nesting.options
-        if options.dtype and choose_dtype(nesting, (dtype,), python=False)[0] is not dtype:
+        if not self._pads_as_it_is(dtype, words.dense):
             return None
-        if options.padding:
-            check_fill(nesting, "padding", options.padding, dtype)
-        nesting.check_size(dtype.itemsize, words.shape[1:])
-        fill, offsets = word_of(options.padding, dtype), nesting.offsets[-1]
-        padded = place_words(words, self.starts, offsets, nesting.targets(), nesting.shape, fill)
+        fill, offsets = word_of(nesting.options.padding, dtype), nesting.offsets[-1]
+        padded = words.place(self.starts, offsets, nesting.targets(), nesting.shape, fill)
         return from_words(padded, dtype)

@@ -1,6 +1,5 @@
 """How a table stores a column, and gathers rows from it."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,60 +8,22 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from ..kernels import batching
-from ..ragged.dtypes import Array, from_numpy, to_numpy
+from ..ragged.chunks import Chunks
+from ..ragged.dtypes import Array, to_numpy
 from ..ragged.nesting import Nesting
 from ..ragged.objects import of_objects
 from ..ragged.ragged import Ragged
 from ..ragged.readers.arrow import to_list
 from ..ragged.runs import (
-    corrupt_offsets,
     from_words,
     host_words,
     lengths_of,
     offsets_of,
-    place_words,
 )
 from ..ragged.selection import Selection
 from .sizes import extents_of
 
 _INT32_MAX = 2**31 - 1
-
-
-def _tensor_compatible(piece: Array) -> Array:
-    """A contiguous view that torch accepts, though it may be of a read-only mapping."""
-    return from_numpy(piece).numpy()
-
-
-class Chunks:
-    """An array in pieces, which stay where they are: in a mapped file, for instance."""
-
-    def __init__(self, pieces: Sequence[Array], *, join: bool = False) -> None:
-        kept = [piece for piece in pieces if len(piece)] or [pieces[0]]
-        self.pieces = [np.concatenate(kept)] if join else [*map(_tensor_compatible, kept)]
-        self.bounds = offsets_of(np.array([len(piece) for piece in self.pieces]))
-        self._bytes = [batching.Chunk(piece.reshape(-1).view(np.uint8)) for piece in self.pieces]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Chunks, (self.pieces,)
-
-    def gather(self, starts: Array, offsets: Array | None) -> Array:
-        """Runs of items back to back, or single items if there are no offsets."""
-        first = self.pieces[0]
-        if len(self.pieces) == 1:
-            if offsets is None:
-                return first.take(starts, axis=0)
-            return place_words(first, starts, offsets, offsets, (offsets.item(-1),), 0)
-        offsets = np.arange(len(starts) + 1) if offsets is None else offsets
-        out = np.empty((offsets.item(-1), *first.shape[1:]), first.dtype)
-        which = np.searchsorted(self.bounds[1:-1], starts, side="right")
-        width, flat = math.prod(first.shape[1:]) * first.itemsize, out.reshape(-1).view(np.uint8)
-        starts = starts - self.bounds[which]
-        if out.size and not batching.copy_from_chunks(
-            self._bytes, which, starts, offsets, width, flat
-        ):
-            raise corrupt_offsets()
-        return out
 
 
 class NumberColumn:
@@ -98,8 +59,8 @@ class NumberColumn:
         )
 
     def select(self, rows: Array) -> Tensor | Ragged | Selection:
-        if self.axes and self.nulls is None and len(self.values.pieces) == 1:
-            return Selection(self.values.pieces[0], self.dtype, self.axes, rows)
+        if self.axes and self.nulls is None:
+            return Selection(self.values, self.dtype, self.axes, rows)
         return self.take(rows)
 
     def extents(self) -> Array | None:

@@ -119,6 +119,7 @@ def test_more_than_2_to_the_31_cells():
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_loader_moves_and_pads_and_stops_early(workers):
+    pytest.importorskip("pyarrow"), pytest.importorskip("torchdata")
     pipe = dx.Table.from_rows({"x": [row] * (row % 7)} for row in range(200)).sample_batches(8)
     loader = dx.Loader(pipe, num_workers=workers, device="cuda", on_device=dx.PadNested())
     first = next(iter(loader))

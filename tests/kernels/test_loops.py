@@ -150,11 +150,11 @@ def test_corrupt_arrow_offsets_raise(offsets, validity):
 @given(st.integers(0, 3), st.data())
 def test_copy_from_chunks_copies_rightly_or_refuses(batching, count, data):
     pieces = [np.arange(6, dtype=np.uint8), np.arange(10, 14, dtype=np.uint8)]
-    small = st.lists(st.integers(-1, 3), min_size=count, max_size=count).map(array)
-    which, starts, lengths = (data.draw(small | wild(count)) for _ in range(3))
-    out = np.empty(data.draw(st.sampled_from([0, 2, 4, 6])), np.uint8)
-    offsets = np.cumsum([0, *lengths])
-    if batching.copy_from_chunks([*map(batching.Chunk, pieces)], which, starts, offsets, 2, out):
-        runs = zip(which.tolist(), starts.tolist(), lengths.tolist(), strict=True)
-        expected = [pieces[piece][2 * start : 2 * (start + n)] for piece, start, n in runs]
-        assert out.tolist() == [byte for run in expected for byte in run]
+    small = st.lists(st.integers(-1, 4), min_size=count, max_size=count).map(array)
+    starts, lengths, targets = (data.draw(small | wild(count)) for _ in range(3))
+    chunks, offsets = [*map(batching.Chunk, pieces)], np.cumsum([0, *lengths])
+    out, expected = np.zeros((2, 12), np.uint8)
+    if batching.copy_from_chunks(chunks, array([0, 3, 5]), starts, offsets, out, targets, 2):
+        for start, length, target in zip(2 * starts, 2 * lengths, 2 * targets, strict=True):
+            expected[target : target + length] = np.concatenate(pieces)[start : start + length]
+        assert out.tolist() == expected.tolist()

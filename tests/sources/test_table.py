@@ -73,8 +73,12 @@ def test_padding_while_gathering_equals_gathering_and_then_padding(batch, data):
     ragged = dx.pack_nested(rows, dtype=dtype, ndim=depth + 1)
     if dense:
         ragged = dx.Ragged(ragged.values[:, None].repeat(1, 2), ragged.offsets)
-    pipe = dx.Table.from_arrow({"x": ragged.to_arrow()}).sample_batches(3, shuffle=True)
-    options = data.draw(axis_options(depth + dense)) | {"padding": 1, "mask": True}
+    chunks = pa.chunked_array([ragged.to_arrow()] * data.draw(st.integers(1, 3)))
+    pipe = dx.Table.from_arrow({"x": chunks}).sample_batches(3, shuffle=True)
+    options = data.draw(axis_options(depth + dense)) | {
+        "padding": data.draw(st.integers(0, 1)),
+        "mask": True,
+    }
     options["dtype"] = data.draw(st.sampled_from([None, {"x": torch.float64}]))
     fused = list(pipe.pad_nested(**options))
     pipe.set_epoch(0)

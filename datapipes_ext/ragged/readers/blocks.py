@@ -24,7 +24,6 @@ from ..runs import (
     suits_compiled_loop,
     word_of,
 )
-from ..values import check_fill, choose_dtype
 from .arrays import group_arrays, wrong_rank
 
 # From this many elements on, a call for each block costs less than a second copy of it.
@@ -89,11 +88,9 @@ class Blocks(Column):
         filled = np.flatnonzero(self.shapes.all(axis=1))
         found = {_plain_dtype(blocks[index]) for index in filled.tolist()}
         dtype = found.pop() if len(found) == 1 else None
-        if dtype is None or choose_dtype(nesting, (dtype,), python=False)[0] is not dtype:
+        if dtype is None or not self._pads_as_it_is(dtype, self.dense):
             return None
         options = nesting.options
-        check_fill(nesting, "padding", options.padding, dtype)
-        nesting.check_size(dtype.itemsize, self.dense)
         out = empty_words(nesting.shape + self.dense, dtype)
         cells = out.reshape(-1, *out.shape[depth + 1 :])
         slots = filled
