@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.fx import _pytree as _fx_pytree
 from torch.utils import _pytree
 from torch.utils.data._utils.collate import default_collate_fn_map
 
@@ -35,6 +36,8 @@ class Container:
             from_dumpable_context=_from_json,
             flatten_with_keys_fn=cls._flatten_with_keys,
         )
+        # Older versions of torch.export ask for this too.
+        _fx_pytree.register_pytree_flatten_spec(cls, lambda node, _: node._flatten()[0])
 
     @property
     def _data(self) -> Tensor:

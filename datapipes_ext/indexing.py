@@ -13,7 +13,7 @@ from .places import describe
 def single_index(index: Any, size: int, what: str = "row") -> int | None:
     """The position that `index` names, or None if it is not one integer."""
     if type(index) is not int:
-        if isinstance(index, slice | list) or index is Ellipsis:
+        if isinstance(index, (slice, list)) or index is Ellipsis:  # torch.compile stops at hasattr
             return None
         if not hasattr(index, "__index__") or getattr(index, "ndim", None):
             return None

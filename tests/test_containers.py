@@ -108,10 +108,10 @@ def test_default_collate_undoes_indexing():
 
 
 def test_compile_without_graph_breaks():
-    unpacks = torch.__version__ >= "2.7"
+    unpacks = not torch.__version__.startswith("2.6.")
 
     def step(ragged, padded, embedding):
-        # Before 2.7, torch compiles no unpacking of an object.
+        # Torch 2.6 compiles no unpacking of an object.
         data, mask = padded if unpacks else (padded.data, padded.mask)
         total = (data * mask).sum() + padded.lengths[0].sum() + embedding.offset.sum()
         total = total + (ragged.values * ragged.positions()).sum() + ragged.merge(1).lengths().sum()

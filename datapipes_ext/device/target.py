@@ -34,9 +34,7 @@ class Target:
         # Other keywords are for objects with their own `to`, so only a slip can be refused.
         for name in keywords.keys() - _KEYWORDS:
             if meant := difflib.get_close_matches(name, _ALL_OPTIONS, 1, 0.75):
-                raise TypeError(
-                    f"This to_device has no option {name!r}; the nearest is {meant[0]}."
-                )
+                raise TypeError(f"to_device got the option {name!r}. Did you mean {meant[0]}?")
         self.dtype = dtype
         # Only a copy to CUDA is safe to leave unfinished: elsewhere the caller could read too soon.
         self.non_blocking = bool(keywords.pop("non_blocking", False)) and self.device.type == "cuda"

@@ -40,12 +40,13 @@ def column_number(index: Any, count: int, names: Sequence[str] | None) -> int | 
     """The column that an int or a name stands for, or None for any other index."""
     if not isinstance(index, str):
         return single_index(index, count, "column")
-    if names is None or names.count(index) != 1:
+    matches = [number for number, name in enumerate(names or ()) if name == index]
+    if len(matches) != 1:
         known = "have no names" if names is None else f"are {listed(names)}"
         raise IndexError(
             f"{quote(index)} is not the name of exactly one column; the columns {known}."
         )
-    return names.index(index)
+    return matches[0]
 
 
 def column_numbers(index: Any, count: int, names: Sequence[str] | None) -> Sequence[int]:

@@ -80,7 +80,7 @@ class Nesting:
                 )
             multiple = on_axis(options.multiple_of, axis) or 1
             size = -(-(size if length is None else length) // multiple) * multiple
-        self.shape += (size,)
+        self.shape += (int(size),)
 
     def check_size(self, item_bytes: int, deeper: Sequence[int] = ()) -> None:
         """Refuse a result over `max_bytes`, if the items of the last axis have this shape."""

@@ -69,3 +69,13 @@ class Offsets:
         if self.host is None and self.tensors and not self.tensors[0].is_cpu:
             self.host = tuple(tensor.cpu() for tensor in self.tensors)
         return [tensor.numpy() for tensor in self.host or self.tensors]
+
+    def merged(self, axis: int) -> "Offsets":
+        """The offsets once `axis` is joined with the next."""
+        return Offsets(_merge(self.tensors, axis), self.host and _merge(self.host, axis))
+
+
+def _merge(axes: tuple[Tensor, ...], axis: int) -> tuple[Tensor, ...]:
+    if axis == 0:
+        return axes[1:]
+    return (*axes[: axis - 1], axes[axis][axes[axis - 1]], *axes[axis + 1 :])

@@ -194,15 +194,7 @@ class Ragged(Container):
         if axis != 0 or self.ndim < 2:
             self._check_axis(axis, self.ndim - 2)
         source = self._unfold(axis + 1)
-
-        def merged(axes: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            if axis == 0:
-                return axes[1:]
-            return (*axes[: axis - 1], axes[axis][axes[axis - 1]], *axes[axis + 1 :])
-
-        host = source._offsets.host
-        offsets = Offsets(merged(source.offsets), host and merged(host))
-        return self._of(source.values, offsets, source.nulls)
+        return self._of(source.values, source._offsets.merged(axis), source.nulls)
 
     def tolist(self) -> list[Any]:
         """Nested Python lists, with None for missing numbers."""
