@@ -52,7 +52,7 @@ $(VENV)/.pip:
 # The demo group pins torch, so it goes in before the package can pull another.
 $(VENV)/.built: pyproject.toml $(KERNELS) | $(VENV)/.demo
 	rm -f datapipes_ext/kernels/*.c datapipes_ext/kernels/*.so
-	$(BIN)/pip install --quiet --editable .
+	PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --editable .
 	touch $@
 
 $(addprefix $(VENV)/.,demo test stack lint bench): $(VENV)/.%: pyproject.toml | $(VENV)/.pip

@@ -201,6 +201,8 @@ class Loader:
             ) as share:
                 yield share
             return
+        # First here, since Hugging Face keeps its epoch in shared memory, where workers would race.
+        self._pipeline.announce(epoch)
         orders = self.seed, epoch, position, shard.rank, shard.ranks
         workers.dataset.orders.copy_(torch.tensor(orders, device="cpu"))
         parcels = iter(workers)

@@ -101,6 +101,10 @@ class Pipeline:
         for source in self.sources:
             source.hand_to_loader()
 
+    def announce(self, epoch: int) -> None:
+        for stream in self.streams:
+            stream.announce(epoch)
+
     def _assign(self, assignment: Assignment | None) -> None:
         for source in self.sources:
             source.assignment, source.loader_seed = assignment, None
@@ -111,8 +115,9 @@ class Pipeline:
         shared_seed = int(Shuffler(seed, epoch).words(1)[0])
         apply_random_seed(self.pipe, torch.Generator().manual_seed(shared_seed))
         self._assign(None)
+        self.announce(epoch)
         for number, stream in enumerate(self.streams):
-            stream.begin_epoch(epoch, shared_seed + number)
+            stream.shared_seed = shared_seed + number
         ticket = _readers[self.pipe] = next(_tickets)
         try:
             yield

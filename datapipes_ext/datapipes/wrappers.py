@@ -54,8 +54,7 @@ class IterSource(IterDataPipe[Any]):
     def __len__(self) -> int:
         return len(self.data.value)
 
-    def begin_epoch(self, epoch: int, shared_seed: int) -> None:
-        self.shared_seed = shared_seed
+    def announce(self, epoch: int) -> None:
         if hasattr(self.data.value, "set_epoch"):
             self.data.value.set_epoch(epoch)
 

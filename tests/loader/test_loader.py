@@ -302,6 +302,9 @@ def test_our_sources_resume_under_nodes(build, kind, point, simulated_gpu):
     assert_same([list(resumed), list(resumed)], [list(batches), list(saving)])
 
 
+@pytest.mark.filterwarnings(
+    "ignore::pytest.PytestUnraisableExceptionWarning"
+)  # torchdata's __del__
 def test_loaders_that_would_resume_wrongly_are_refused(build):
     for workers in (0, 1):
         with pytest.raises(RuntimeError, match=r"datapipes_ext\.Loader"):
