@@ -59,7 +59,7 @@ class SampleBatchesIterDataPipe(SeekableSource):
         return self.planner.signature
 
     def count(self, seeds: tuple[int, ...], shard: Shard) -> int:
-        return len(shard.steps(len(self.planner.plan(seeds, shard.ranks).starts)))
+        return len(self.planner.share(seeds, shard)[1])
 
     def read(self, assignment: Assignment) -> Iterator[Any]:
         seeds, shard, skip = assignment
@@ -68,8 +68,8 @@ class SampleBatchesIterDataPipe(SeekableSource):
                 f"The source had {self.rows} rows when sample_batches planned for it, and now has "
                 f"{len(self.data.value)}. Build the pipe again."
             )
-        plan = self.planner.plan(seeds, shard.ranks)
-        return (self._fetch(rows) for rows in plan.batches(shard.steps(len(plan.starts))[skip:]))
+        plan, steps = self.planner.share(seeds, shard)
+        return (self._fetch(rows) for rows in plan.batches(steps[skip:]))
 
     def _fetch(self, rows: Array) -> Any:
         source = self.data.value

@@ -44,11 +44,13 @@ class MapSource(MapDataPipe[Any]):
 
 
 class IterSource(IterDataPipe[Any]):
+    shards_itself = False
+
     def __init__(self, source: Any) -> None:
         self.data = Hidden(source)
         self.started = False
         self.shared_seed: int | None = None
-        if type(self) is IterSource:
+        if not self.shards_itself:
             share_state(self, source)
 
     def __len__(self) -> int:
@@ -63,7 +65,7 @@ class IterSource(IterDataPipe[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         seed, self.shared_seed = self.shared_seed, None
-        if seed is None or type(self) is not IterSource:
+        if seed is None or self.shards_itself:
             return self._open()
         # A source that shuffles itself as it starts must do so alike for all who share it out.
         with seeded(seed):
@@ -85,6 +87,7 @@ class IterSource(IterDataPipe[Any]):
 class ShardedIterSource(IterSource):
     """A dataset that shards itself. The hook makes torch refuse to shard it a second time."""
 
+    shards_itself = True
     shard = Shard()
 
     def apply_sharding(self, num_of_instances: int, instance_id: int) -> None:

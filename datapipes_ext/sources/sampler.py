@@ -101,20 +101,20 @@ class BatchPlanner(Sampler[list[int]]):
             self._latest = key, self._planner.plan(shuffler, ranks, steps)
         return self._latest[1]
 
-    def _share(self, epoch: int) -> tuple[Plan, range]:
-        shard = self._shard()
-        plan = self.plan((0, epoch), shard.ranks)
+    def share(self, seeds: tuple[int, ...], shard: Shard) -> tuple[Plan, range]:
+        """An epoch's plan, and which of its batches are this shard's."""
+        plan = self.plan(seeds, shard.ranks)
         return plan, shard.steps(len(plan.starts))
 
     def _shard(self) -> Shard:
         return Shard.of_this_rank() if self.distributed else Shard()
 
     def __len__(self) -> int:
-        return len(self._share(self._progress.epoch)[1])
+        return len(self.share((0, self._progress.epoch), self._shard())[1])
 
     def __iter__(self) -> Iterator[list[int]]:
         epoch, position = self._progress.upcoming
-        plan, steps = self._share(epoch)
+        plan, steps = self.share((0, epoch), self._shard())
         return self._progress.track(rows.tolist() for rows in plan.batches(steps[position:]))
 
     def set_epoch(self, epoch: int) -> None:

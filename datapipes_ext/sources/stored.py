@@ -34,7 +34,6 @@ class NumberColumn:
         depth = max(int(nullable), *(len(part.offsets) for part in parts))
         parts = [part._unfold(depth) for part in parts]
         self.dtype = parts[0].dtype
-        self.dense = tuple(parts[0].values.shape[1:])
         self.axes = []
         for pieces in zip(*(part._offsets.arrays() for part in parts), strict=True):
             offsets = offsets_of(np.concatenate([*map(lengths_of, pieces)]))
@@ -64,11 +63,11 @@ class NumberColumn:
         return self.take(rows)
 
     def extents(self) -> Array | None:
-        return extents_of(self.axes, self.dense) if self.axes else None
+        return extents_of(self.axes, self.values.dense) if self.axes else None
 
     def as_sizes(self, rows: int) -> Array:
-        if self.dense:
-            return np.tile(self.dense, (rows, 1))
+        if self.values.dense:
+            return np.tile(self.values.dense, (rows, 1))
         every = self.values.gather(np.arange(rows), None)
         return to_numpy(from_words(every, self.dtype))
 
@@ -78,7 +77,9 @@ class NumberColumn:
             nesting = Nesting(len(rows))
             nesting.extend(axes, rows)
             axes = nesting.offsets
-        kind = str(self.dtype).removeprefix("torch.") + "".join(f"[{size}]" for size in self.dense)
+        kind = str(self.dtype).removeprefix("torch.") + "".join(
+            f"[{size}]" for size in self.values.dense
+        )
         kind = "list<" * len(self.axes) + kind + ">" * len(self.axes)
         lengths = [lengths_of(offsets) for offsets in axes]
         spans = [
