@@ -15,7 +15,7 @@ from .harness import Case, Peer, last_of
 OPERATIONS = {
     "pad_nested": (dx.PadNested, {"padding": {"input_ids": -1}}),
     "pack_nested": (dx.PackNested, {}),
-    "join_sequences": (dx.JoinSequences, {}),
+    "join_sequences": (dx.JoinSequences, {"attention": "positions"}),
     "to_multi_embedding": (dx.ToMultiEmbedding, {"columns": ["vector", "weight"]}),
     "to_device": (dx.ToDevice, {"device": "cpu", "dtype": torch.bfloat16}),
 }

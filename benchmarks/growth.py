@@ -82,9 +82,15 @@ PIPES = {
     "sample_batches of rows by size": lambda x: x.indexed.sample_batches(32, by="input_ids"),
     "mix of datasets": lambda x: dx.mix([x.rows, x.rows]).sample_batches(32),
     "mix of streams": lambda x: dx.mix([x.stream, x.stream], [1, 1]).batch(32),
-    "pack_sequences of a Table": lambda x: x.table.pack_sequences(512, 4).join_sequences(),
-    "pack_sequences of rows": lambda x: x.indexed.pack_sequences(512, 4).join_sequences(),
-    "pack_sequences of a stream": lambda x: x.stream.pack_sequences(512, 4).join_sequences(),
+    "pack_sequences of a Table": lambda x: x.table.pack_sequences(512, 4).join_sequences(
+        attention="positions"
+    ),
+    "pack_sequences of rows": lambda x: x.indexed.pack_sequences(512, 4).join_sequences(
+        attention="positions"
+    ),
+    "pack_sequences of a stream": lambda x: x.stream.pack_sequences(512, 4).join_sequences(
+        attention="positions"
+    ),
 }
 
 

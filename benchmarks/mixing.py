@@ -28,7 +28,9 @@ def padded(source):
 
 
 def packed(source):
-    return source.pack_sequences(LENGTH, 4, overflow="split", shuffle=True).join_sequences()
+    return source.pack_sequences(LENGTH, 4, overflow="split", shuffle=True).join_sequences(
+        attention="positions"
+    )
 
 
 def interleaved(datasets, parts):

@@ -80,7 +80,9 @@ def planning_at_scale():
 
 def our_epoch(arrow, size, through_loader):
     table = dx.Table.from_arrow(arrow)
-    pipe = table.pack_sequences(LENGTH, size, overflow="truncate", shuffle=True).join_sequences()
+    pipe = table.pack_sequences(LENGTH, size, overflow="truncate", shuffle=True).join_sequences(
+        attention="positions"
+    )
     return dx.Loader(pipe) if through_loader else pipe
 
 
@@ -162,7 +164,7 @@ def flattening():
         peers.append(Peer("DataCollatorWithFlattening", partial(theirs, rows), 2))
     name = "JoinSequences as a collate_fn, 16 Python rows"
     inputs = operator.itemgetter("input_ids", "labels", "position_ids")
-    yield Case(name, partial(dx.JoinSequences(), rows), peers, inputs)
+    yield Case(name, partial(dx.JoinSequences(attention="positions"), rows), peers, inputs)
 
 
 def cases():

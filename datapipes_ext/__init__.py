@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .collate.sequences import JoinSequences, join_sequences
 from .containers.embedding import MultiEmbeddingTensor
 from .containers.packed import PackedBatch
 from .containers.padded import Padded
@@ -14,6 +13,7 @@ from .epochs.sampler import BatchPlanner
 from .functional import pack_nested, pad_nested, to_device, to_multi_embedding, unzip
 from .kernels import COMPILED
 from .report import padding_report
+from .sequences.joining import JoinSequences, join_sequences
 from .stages import PackNested, PadNested, ToDevice, ToMultiEmbedding
 from .tree.saving import restore as restore  # saved files name it here
 

@@ -61,7 +61,7 @@ def main(folder, even, crash_at):
     dist.init_process_group("nccl" if on_gpus else "gloo")
     corpus, words = build_corpus()
     pipe = corpus.pack_sequences(64, 4, overflow="truncate", shuffle=True)
-    pipe = pipe.join_sequences(extra=["line"])
+    pipe = pipe.join_sequences(attention="positions", extra=["line"])
     loader = dx.Loader(pipe, num_workers=1, even=even, device=device)
 
     torch.manual_seed(0)

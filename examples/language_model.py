@@ -61,7 +61,7 @@ def main(path=None):
     padded = table.sample_batches(ROWS, shuffle=True)
     train("padded", padded.pad_nested({"labels": -100}, max_length=LENGTH))
     packed = table.pack_sequences(LENGTH, ROWS, overflow="truncate", shuffle=True)
-    train("packed", packed.join_sequences())
+    train("packed", packed.join_sequences(attention="positions"))
     dx.padding_report(packed)
 
 

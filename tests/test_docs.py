@@ -11,7 +11,7 @@ import torch
 import datapipes_ext as dx
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SOURCES = sorted(Path(dx.__file__).parent.rglob("*.py"))
 
 
@@ -57,4 +57,5 @@ def test_the_reference_is_made_from_todays_docstrings():
 
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in readme] == []
+    pages = (ROOT / "docs").glob("*.md")
+    assert [page.name for page in pages if f"(docs/{page.name}" not in readme] == []

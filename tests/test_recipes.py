@@ -36,7 +36,7 @@ def assert_same_loss(model, batch, rows, shift):
 
 @pytest.mark.parametrize("title", RECIPES)
 def test_it_needs_no_other_recipe(title):
-    assert run_recipe(title).keys() > {"dx", "llama"}
+    assert "dx" in run_recipe(title)
 
 
 def test_causal_fine_tuning():

@@ -25,7 +25,7 @@ class PackedBatch(dict[Any, Any]):
     """A dict of columns from `pack_sequences`, which also knows how long its rows are to be.
 
     >>> batch = PackedBatch({"input_ids": pack_nested([[[5, 6], [7]]])}, length=4)
-    >>> join_sequences(batch)["input_ids"]
+    >>> join_sequences(batch, attention="positions")["input_ids"]
     tensor([[5, 6, 7, 0]])
 
     Args:

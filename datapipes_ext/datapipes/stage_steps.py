@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar, Unpack
 
 from ..collate.options import PackOptions, PadOptions
-from ..collate.sequences import JoinOptions, JoinSequences
+from ..sequences.joining import JoinOptions, JoinSequences
 from ..stages import PackNested, PadNested, ToMultiEmbedding
 
 Pipe = TypeVar("Pipe")

@@ -234,7 +234,8 @@ class Table(ColumnStore):
         """Fill rows of `length` tokens with documents, as the pipes' `pack_sequences` does.
 
         >>> table = Table.from_rows({"input_ids": ids} for ids in ([1, 2, 3], [4, 5], [6]))
-        >>> next(iter(table.pack_sequences(4, 2).join_sequences()))["input_ids"]
+        >>> pipe = table.pack_sequences(4, 2).join_sequences(attention="positions")
+        >>> next(iter(pipe))["input_ids"]
         tensor([[1, 2, 3, 6],
                 [4, 5, 0, 0]])
         """

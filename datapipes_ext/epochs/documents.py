@@ -11,11 +11,11 @@ from torch import Tensor
 from ..batching.packing import Pieces
 from ..collate.batches import collate
 from ..collate.options import AS_IT_IS
-from ..collate.sequences import TOKEN_FIELDS
 from ..containers.dtypes import Array
 from ..containers.packed import IntegerLists
 from ..containers.ragged import Ragged
 from ..errors import describe, listed, quote
+from ..sequences.joining import TOKEN_FIELDS
 from ..tables.rows import Rows, row_of
 from ..tables.stored import at_rows
 from ..tree import records

@@ -9,7 +9,6 @@ from typing import Any, Never
 import torch
 
 from ..checks import DeviceLike, check_count, check_seed
-from ..collate.sequences import JoinSequences
 from ..datapipes.pipes import IterPipe, MapPipe, as_datapipe
 from ..datapipes.wrappers import padded_by
 from ..device import transport
@@ -22,6 +21,7 @@ from ..epochs.reading import Reading
 from ..epochs.resuming import Delivery, Resumption, deliveries
 from ..epochs.stages import moved_with_notes
 from ..errors import describe
+from ..sequences.joining import JoinSequences
 from ..stages import PackNested, PadNested, ToDevice, ToMultiEmbedding
 from . import habits, trainers
 from .workers import Workers

@@ -154,7 +154,7 @@ def test_a_loader_resumes_exactly(pack, kind, workers):
     start = list(itertools.islice(batches, 5))
     state, rest = loader.state_dict(), list(batches)
     assert sorted(tokens_in(start + rest)) == [*range(1, sum(lengths) + 1)]
-    assert dx.join_sequences(rest[-1])["input_ids"].shape[1] == 16
+    assert dx.join_sequences(rest[-1], attention="positions")["input_ids"].shape[1] == 16
     for others in (workers, 1) if kind in PLANNED else (workers,):
         resumed = dx.Loader(pickle.loads(pickle.dumps(pipe)), num_workers=others)
         resumed.load_state_dict(state)
@@ -180,7 +180,9 @@ def test_a_state_is_refused_by_other_options_or_documents(pack):
 @pytest.mark.parametrize("kind", KINDS)
 def test_drop_last_leaves_whole_batches(pack, kind):
     pipe = pack(kind, documents([4] * 22), 8, 3, drop_last=True)
-    shapes = [tuple(batch["input_ids"].shape) for batch in pipe.join_sequences()]
+    shapes = [
+        tuple(batch["input_ids"].shape) for batch in pipe.join_sequences(attention="positions")
+    ]
     assert set(shapes) == {(3, 8)} and len(shapes) in ((3, 4) if kind == "parquet" else (3,))
 
 
@@ -195,7 +197,9 @@ def test_other_token_fields_and_forms_of_rows():
         dx.as_datapipe(iter([{"input_ids": [[5, 6], [7]], "id": [0, 1]}])).pack_sequences(4),
     ]
     for pipe in pipes:
-        assert [batch["input_ids"].tolist() for batch in pipe.join_sequences()] == [expected]
+        assert [
+            batch["input_ids"].tolist() for batch in pipe.join_sequences(attention="positions")
+        ] == [expected]
     fixed = pa.table({"input_ids": pa.array([[1, 2, 3]] * 2, pa.list_(pa.int32(), 3))})
     wrapped = dx.Table.from_arrow(fixed).pack_sequences(4, 2, overflow="wrap")
     assert rows_in(wrapped) == [[[1, 2, 3], [1]], [[2, 3]]]
@@ -246,7 +250,7 @@ def test_bad_options_are_named(options):
 @pytest.mark.parametrize("kind", ["table", "parquet", "stream"])
 def test_the_report_shows_the_fill_and_what_is_lost(pack, kind, capsys):
     pipe = pack(kind, documents([6, 0, 10, 2, 4]), 8, overflow="drop")
-    for reported in (pipe, pipe.join_sequences(), dx.Loader(pipe)):
+    for reported in (pipe, pipe.join_sequences(attention="positions"), dx.Loader(pipe)):
         dx.padding_report(reported)
         printed = capsys.readouterr().out
         assert "5 documents fill 75.00% of 2 rows of 8 tokens" in printed
@@ -260,7 +264,7 @@ def test_joining_in_the_pipe_gives_what_joining_its_batches_gives(pack, kind):
         for masks in [{"attention_mask": 5, "loss_mask": 3, "token_type_ids": 2, "weight": 0.7}]
         for row in documents(some_lengths(20))
     ]
-    stage = dx.JoinSequences(1, extra=["weight", "number", "tags", "words"])
+    stage = dx.JoinSequences(1, attention="positions", extra=["weight", "number", "tags", "words"])
     first, second = (pack(kind, rows, 8, 2, overflow="split") for _ in range(2))
     for found, expected in zip(first.map(stage), map(stage, second), strict=True):
         assert plain(found) == plain(expected)

@@ -166,7 +166,7 @@ def test_filtering_within_rows():
 @pytest.mark.parametrize(
     "options",
     [
-        {},
+        {"attention": "positions"},
         {"attention": "mask", "length": 12, "extra": ["weight", "score"]},
         {"attention": "bidirectional", "first_position": 2},
     ],
@@ -204,8 +204,13 @@ def test_joining_packed_rows_after_the_look_ahead():
     table = dx.Table.from_rows({"input_ids": [row] * (1 + row % 7)} for row in range(40))
     packed = table.pack_sequences(16, 2)
     with no_synchronising():
-        joined = [dx.join_sequences(batch) for batch in dx.Loader(packed, device="cuda")]
-    assert_same(on_host(joined), [dx.join_sequences(batch) for batch in packed])
+        joined = [
+            dx.join_sequences(batch, attention="positions")
+            for batch in dx.Loader(packed, device="cuda")
+        ]
+    assert_same(
+        on_host(joined), [dx.join_sequences(batch, attention="positions") for batch in packed]
+    )
 
 
 def test_lists_of_cuda_tensors():

@@ -219,12 +219,12 @@ def test_sides_that_are_batched_alike_read_only_their_share():
 
 def test_a_pipe_that_cannot_resume_on_other_ranks_names_the_step():
     pipe = dx.as_datapipe([{"input_ids": [1, 2]}]).cycle().pack_sequences(4, pool=4)
-    loader = dx.Loader(pipe.join_sequences())
+    loader = dx.Loader(pipe.join_sequences(attention="positions"))
     next(iter(loader))
     state = loader.state_dict()
     message = r"pack_sequences\(4, 1\) cannot seek.*before its cycle"
     with as_rank(0, 2), pytest.raises(ValueError, match=message):
-        dx.Loader(pipe.join_sequences()).load_state_dict(state)
+        dx.Loader(pipe.join_sequences(attention="positions")).load_state_dict(state)
 
 
 def test_each_cycle_is_a_new_epoch():

@@ -27,7 +27,9 @@ def test_a_packed_mix_trains_and_resumes_across_cycles(from_files, tmp_path):
                 dx.read_parquet(tmp_path / name, 4, shuffle=True) for name in ("web", "code")
             ]
         corpus = dx.mix(sources, weights=[3, 1])
-        pipe = corpus.pack_sequences(32, 4, overflow="split", shuffle=True).join_sequences()
+        pipe = corpus.pack_sequences(32, 4, overflow="split", shuffle=True).join_sequences(
+            attention="positions"
+        )
         return dx.Loader(pipe.cycle(), num_workers=2, device="auto")
 
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}

@@ -98,7 +98,9 @@ def test_plain_rows_give_what_the_flattening_collator_of_transformers_gives():
     theirs = transformers.DataCollatorWithFlattening(
         return_flash_attn_kwargs=True, return_seq_idx=True
     )(DOCUMENTS)
-    torch.testing.assert_close(dx.join_sequences(DOCUMENTS), theirs | {"use_cache": False})
+    torch.testing.assert_close(
+        dx.join_sequences(DOCUMENTS, attention="positions"), theirs | {"use_cache": False}
+    )
 
 
 @pytest.mark.parametrize(("workers", "shared"), [(0, False), (2, False), (0, True)])
@@ -113,7 +115,9 @@ def test_a_packed_mix_of_hugging_face_streams_resumes_through_their_states(worke
     def build():
         large = stream(0, 600)
         mixed = dx.mix([large, large if shared else stream(1000, 90)], [3, 1])
-        pipe = mixed.pack_sequences(16, 2, shuffle=True, pool=20).join_sequences()
+        pipe = mixed.pack_sequences(16, 2, shuffle=True, pool=20).join_sequences(
+            attention="positions"
+        )
         return dx.Loader(pipe, num_workers=workers)
 
     loader, resumed = build(), build()
@@ -132,8 +136,12 @@ def test_trainer_with_the_stage_has_the_loss_of_a_packed_pipe(tmp_path):
     arguments = transformers.TrainingArguments(
         tmp_path, per_device_train_batch_size=9, max_steps=1, use_cpu=True, report_to=[]
     )
-    pipe = dx.Table.from_arrow(rows).pack_sequences(24, 3, shuffle=True).join_sequences()
+    pipe = (
+        dx.Table.from_arrow(rows)
+        .pack_sequences(24, 3, shuffle=True)
+        .join_sequences(attention="positions")
+    )
     (batch,) = dx.Loader(pipe)
     expected = model(**batch).loss.item()
-    trainer = transformers.Trainer(model, arguments, dx.JoinSequences(), rows)
+    trainer = transformers.Trainer(model, arguments, dx.JoinSequences(attention="positions"), rows)
     assert trainer.train().training_loss == pytest.approx(expected, rel=1e-4)

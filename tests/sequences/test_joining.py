@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,8 @@ import datapipes_ext as dx
 from datapipes_ext.compat import pytree
 
 from ..kernels.test_loops import from_source
+
+join = partial(dx.join_sequences, attention="positions")
 
 ROWS = [{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}]
 TOKEN = st.fixed_dictionaries(
@@ -89,7 +92,7 @@ def test_packed_rows_match_the_reference(rows, names, attention, spare):
     }
     length = max(sum(map(len, row)) for row in rows) + spare
     options = {"attention": attention, "first_position": 2, "length": length if spare else None}
-    inputs = dx.join_sequences(batch, 7, **options)
+    inputs = join(batch, 7, **options)
     assert plain(inputs) == reference(rows, names, 7, length, attention, 2)
 
 
@@ -115,17 +118,17 @@ def test_a_device_gives_the_same_without_being_waited_for(device, attention):
 def test_the_tensor_operations_for_devices_give_the_values_of_the_loops(monkeypatch):
     tokens = [[[5, 6], [], [7]], [[8, 9, 10]]]
     batch = {name: dx.pack_nested(tokens) for name in ("input_ids", "loss_mask")}
-    stage = dx.JoinSequences(1, length=8, first_position=2)
+    stage = dx.JoinSequences(1, attention="positions", length=8, first_position=2)
     expected = plain(stage(batch))
-    monkeypatch.setattr("datapipes_ext.collate.segments._uses_loops", lambda device: False)
+    monkeypatch.setattr("datapipes_ext.sequences.segments._uses_loops", lambda device: False)
     assert plain(stage(batch)) == expected
 
 
 def test_the_loops_give_the_same_as_plain_python(monkeypatch):
     batch = {"input_ids": dx.pack_nested([[[5, 6], [], [7]], [[8, 9, 10]]])}
-    expected = plain(dx.join_sequences(batch, length=8))
-    monkeypatch.setattr("datapipes_ext.collate.segments.sequences", from_source("sequences"))
-    assert plain(dx.join_sequences(batch, length=8)) == expected
+    expected = plain(join(batch, length=8))
+    monkeypatch.setattr("datapipes_ext.sequences.segments.sequences", from_source("sequences"))
+    assert plain(join(batch, length=8)) == expected
 
 
 def test_offsets_that_were_edited_are_refused():
@@ -133,12 +136,12 @@ def test_offsets_that_were_edited_are_refused():
         tokens = dx.pack_nested([[[5, 6], [7]], [[8]]])
         tokens.offsets[axis][place] = value
         with pytest.raises((ValueError, IndexError)):
-            dx.join_sequences({"input_ids": tokens}, length=20)
+            join({"input_ids": tokens}, length=20)
 
 
 def test_every_form_of_plain_rows_gives_one_result():
     lists = [row["input_ids"] for row in ROWS]
-    expected = dx.join_sequences(ROWS)
+    expected = join(ROWS)
     assert plain(expected)["labels"] == [[-100, 6, 7, -100, 9]]
     table = dx.Table.from_rows(ROWS)
     forms = [
@@ -153,14 +156,14 @@ def test_every_form_of_plain_rows_gives_one_result():
         [ROWS[0], {"input_ids": []}, ROWS[1]],
     ]
     for form in forms:
-        torch.testing.assert_close(dx.join_sequences(form), expected, rtol=0, atol=0)
-    dense = dx.join_sequences({"input_ids": torch.tensor([[1, 2], [3, 4]])})
+        torch.testing.assert_close(join(form), expected, rtol=0, atol=0)
+    dense = join({"input_ids": torch.tensor([[1, 2], [3, 4]])})
     assert plain(dense)["position_ids"] == [[0, 1, 0, 1]]
 
 
 def test_the_batch_is_left_as_it_was_and_shares_no_memory():
     batch = dx.pack_nested([row | {"labels": row["input_ids"]} for row in ROWS])
-    inputs = dx.join_sequences(batch)
+    inputs = join(batch)
     inputs["input_ids"].zero_()
     assert batch["labels"].tolist() == batch["input_ids"].tolist() == [[5, 6, 7], [8, 9]]
 
@@ -170,8 +173,8 @@ def test_an_attention_mask_is_dropped_with_the_padding_that_it_marks():
         {"input_ids": [5, 6, 7], "attention_mask": [1, 1, 1]},
         {"input_ids": [0, 8, 9], "attention_mask": [0, 1, 1]},
     ]
-    assert plain(dx.join_sequences(padded)) == plain(dx.join_sequences(ROWS))
-    assert "attention_mask" not in dx.join_sequences(padded[:1])
+    assert plain(join(padded)) == plain(join(ROWS))
+    assert "attention_mask" not in join(padded[:1])
 
 
 def test_extra_fields_follow_their_tokens_or_stay_as_they_are():
@@ -179,11 +182,11 @@ def test_extra_fields_follow_their_tokens_or_stay_as_they_are():
         {"input_ids": [5, 6], "weight": [0.5, 1.5], "id": 1, "text": "a", "other": 0},
         {"input_ids": [7], "weight": [2.5], "id": 2, "text": "b", "other": 0},
     ]
-    inputs = plain(dx.join_sequences(rows, length=4, extra=["weight", "id", "text"]))
+    inputs = plain(join(rows, length=4, extra=["weight", "id", "text"]))
     assert (inputs["weight"], inputs["id"]) == ([[0.5, 1.5, 2.5, 0]], [1, 2])
     assert inputs["text"] == ["a", "b"] and "other" not in inputs
     classes = [row | {"labels": row["id"]} for row in rows]
-    inputs = dx.join_sequences(classes, attention="bidirectional", extra=["labels"])
+    inputs = join(classes, attention="bidirectional", extra=["labels"])
     assert inputs["labels"].tolist() == [1, 2]
 
 
@@ -199,8 +202,8 @@ def test_a_packed_batch_keeps_its_length_wherever_it_goes():
         pytree.tree_map(torch.clone, batch),
     ]
     for copy in copies:
-        assert dx.join_sequences(copy)["input_ids"].shape == (1, 4)
-    assert dx.join_sequences(batch, length=5)["input_ids"].tolist() == [[5, 6, 7, 0, 0]]
+        assert join(copy)["input_ids"].shape == (1, 4)
+    assert join(batch, length=5)["input_ids"].tolist() == [[5, 6, 7, 0, 0]]
 
 
 def test_the_stage_pickles_and_shows_its_options():
@@ -235,4 +238,4 @@ def test_the_stage_pickles_and_shows_its_options():
 )
 def test_bad_input_is_explained(batch, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        dx.join_sequences(batch, **options)
+        join(batch, **options)

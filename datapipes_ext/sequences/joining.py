@@ -33,7 +33,8 @@ class JoinSequences:
     """`join_sequences` with its options fixed. It is a `collate_fn` that needs no padding.
 
     >>> rows = [{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}]
-    >>> loader = torch.utils.data.DataLoader(rows, 2, collate_fn=JoinSequences())
+    >>> join = JoinSequences(attention="positions")
+    >>> loader = torch.utils.data.DataLoader(rows, 2, collate_fn=join)
     >>> next(iter(loader))["position_ids"]
     tensor([[0, 1, 2, 0, 1]])
 
@@ -47,7 +48,7 @@ class JoinSequences:
         padding: int = 0,
         *,
         length: int | None = None,
-        attention: Attention = "positions",
+        attention: Attention,
         first_position: int = 0,
         extra: Iterable[Any] = (),
     ) -> None:
@@ -66,7 +67,7 @@ class JoinSequences:
         self._wanted = {TOKENS, *TOKEN_FIELDS, *self.extra}
 
     def __repr__(self) -> str:
-        defaults = vars(JoinSequences()).items()
+        defaults = (vars(JoinSequences(attention="mask")) | {"attention": None}).items()
         changed = [name for name, value in defaults if getattr(self, name) != value]
         shown = (f"{name}={getattr(self, name)!r}" for name in changed if name[0] != "_")
         return f"JoinSequences({', '.join(shown)})"
@@ -117,13 +118,13 @@ def join_sequences(
     padding: int = 0,
     *,
     length: int | None = None,
-    attention: Attention = "positions",
+    attention: Attention,
     first_position: int = 0,
     extra: Iterable[Any] = (),
 ) -> dict[str, Any]:
     """Lay documents end to end, so that in ``model(**batch)`` none of them sees another.
 
-    >>> batch = join_sequences([{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}])
+    >>> batch = join_sequences([[5, 6, 7], [8, 9]], attention="positions")
     >>> batch["input_ids"], batch["position_ids"]
     (tensor([[5, 6, 7, 8, 9]]), tensor([[0, 1, 2, 0, 1]]))
     >>> batch["labels"].tolist(), batch["cu_seq_lens_q"].tolist()

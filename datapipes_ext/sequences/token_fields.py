@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..collate.batches import collate
+from ..collate.options import AS_IT_IS
 from ..compat import assert_on_device
 from ..containers.dtypes import Array
 from ..containers.packed import INTEGERS, DeferredPacking, IntegerLists, PackedBatch
@@ -16,8 +18,6 @@ from ..containers.runs import lengths_of, offsets_of
 from ..containers.selection import DeferredBatch
 from ..errors import describe, listed, quote, spell
 from ..tree import records
-from .batches import collate
-from .options import AS_IT_IS
 from .segments import Values
 
 TOKENS = "input_ids"

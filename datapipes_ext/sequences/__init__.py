@@ -1,0 +1,1 @@
+"""Joining documents into the inputs of a language model."""
