@@ -5,9 +5,9 @@ from typing import Any
 
 from ..checks import check_count, check_seed
 from ..epochs.parquet import ParquetReading
-from ..tables.files import ParquetFiles
-from ..tables.finding import Paths
-from ..tables.schemas import SchemaLike
+from ..tables.parquet.files import ParquetFiles
+from ..tables.parquet.finding import Paths
+from ..tables.parquet.schemas import SchemaLike
 from ..tables.times import TimeUnit, check_time_unit
 from .pipes import IterPipe
 

@@ -13,8 +13,8 @@ from ..batching.planner import fixed_offsets
 from ..containers.dtypes import Array
 from ..errors import listed, quote
 from ..tables.blocks import reordered
-from ..tables.cursors import Cursor, Pass, read_in_order
-from ..tables.files import ParquetFiles
+from ..tables.parquet.cursors import Cursor, Pass, read_in_order
+from ..tables.parquet.files import ParquetFiles
 from ..tables.rows import Rows
 from ..tables.storing import store_table
 from ..tables.table import ColumnStore

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..batching.orders import Shuffler
 from ..containers.dtypes import Array
-from ..tables.files import ParquetFiles
+from ..tables.parquet.files import ParquetFiles
 from .ranges import Deal, Line
 
 IN_ORDER_BYTES = 16 << 20

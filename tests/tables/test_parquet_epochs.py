@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import datapipes_ext as dx
 from datapipes_ext.epochs.context import Context, Leg, Shard
 from datapipes_ext.epochs.parquet import WindowLoader
-from datapipes_ext.tables import cursors
+from datapipes_ext.tables.parquet import cursors
 
 from ..loader.ranks import as_rank, stored
 from .test_parquet import ids, write
@@ -220,7 +220,7 @@ def test_the_columns_of_a_wide_table_stay_matched(shuffle, tmp_path):
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts descriptors in /proc")
 def test_many_files_are_opened_a_few_times_and_a_few_at_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("datapipes_ext.tables.files._MOST_OPEN_FILES", 4)
+    monkeypatch.setattr("datapipes_ext.tables.parquet.files._MOST_OPEN_FILES", 4)
     monkeypatch.setattr("datapipes_ext.epochs.windows._MOST_LANES_IN_MANY_FILES", 8)
     for file in range(40):
         write(tmp_path / str(file), pa.table({"id": np.arange(20) + 20 * file}), row_group_size=1)

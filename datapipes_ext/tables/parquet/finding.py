@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.fs as fs
 
-from ..compat import listed_path
+from ...compat import listed_path
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ..containers.dtypes import Array
-from ..errors import quote
+from ...containers.dtypes import Array
+from ...errors import quote
 from .finding import File, Paths, find_files, key_types
 from .footers import RowGroup, Survey, chosen_leaves, hidden_text_bytes
 from .opening import OpenFile, Stamp, blamed

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import pyarrow as pa
 
-from ..errors import describe, listed, quote
+from ...errors import describe, listed, quote
 
 Path: TypeAlias = tuple[str, ...]
 SchemaLike: TypeAlias = pa.Schema | Mapping[str, pa.DataType | str]
