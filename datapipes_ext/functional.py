@@ -8,7 +8,7 @@ import torch
 
 from .checks import DeviceLike
 from .collate.batches import collate
-from .collate.embeddings import Builder, Layout, Widths
+from .collate.embeddings import Builder, Orientation, Widths
 from .collate.options import PackOptions, PadOptions, PerField, settings_for
 from .collate.unzipping import Splitter
 from .containers.dtypes import Number
@@ -90,7 +90,7 @@ def to_multi_embedding(
     widths: Widths | None = None,
     dtype: torch.dtype | None = None,
     fill_null: float | None = None,
-    layout: Layout | None = None,
+    layout: Orientation | None = None,
 ) -> Any:
     """Join columns of vectors, each of its own width, into a `MultiEmbeddingTensor`.
 

@@ -12,7 +12,7 @@ import torch
 from .checks import DeviceLike
 from .collate.batch_plan import size_rule
 from .collate.batches import collate
-from .collate.embeddings import Builder, Layout, Widths
+from .collate.embeddings import Builder, Orientation, Widths
 from .collate.options import PackOptions, PadOptions, PerField, Settings, Tokenizer, check_options
 from .containers.dtypes import Number
 from .device.target import Target
@@ -159,7 +159,7 @@ class ToMultiEmbedding(_Stage):
         widths: Widths | None = None,
         dtype: torch.dtype | None = None,
         fill_null: float | None = None,
-        layout: Layout | None = None,
+        layout: Orientation | None = None,
     ) -> None:
         self._build = Builder(
             columns, into, widths, dtype, fill_null, layout, assumes_columns=False

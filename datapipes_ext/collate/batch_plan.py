@@ -7,12 +7,12 @@ from ..containers.runs import UNLIMITED
 from ..errors import Place, listed, quote
 from ..kernels import warn_if_uncompiled
 from . import meanings
-from .columns import Step, plan_step
-from .fields import Field, Kind, Record
+from .columns.plan import ColumnPlan, complete, plan_axes
+from .columns.steps import Step, plan_step
+from .inputs.fields import Field, Kind, Record
 from .meanings import Column
 from .options import PER_AXIS, Settings
 from .parallel import IfParallel, Parallel
-from .plan import Plan, complete, plan_axes
 
 _RESULT, _MASK, _COUNTS = range(3)
 
@@ -41,7 +41,7 @@ class BatchPlan:
         self.records: list[tuple[int, list[Any]]] = []  # the slots of each, after those inside it
         self.counted: list[int] = []  # the columns that could differ in their number of rows
         self._if_parallel: dict[int, IfParallel] = {}
-        self.widened: list[tuple[int, int]] = []  # optional columns, each with its input_ids
+        self.widened: list[tuple[int, int]] = []  # optional columns, with their input_ids
         root = _as_tree(schema)
         if root.entry[0] is Kind.RECORD:
             _check_tokens_are_named(schema, settings)
@@ -131,7 +131,7 @@ class BatchPlan:
         step = self.steps[index] = plan_step(field, options, place, is_named=is_named)
         if options.how == "drop":
             return []
-        if type(step.plan) is Plan and field.holds_numbers and not record.indices:
+        if type(step.plan) is ColumnPlan and field.holds_numbers and not record.indices:
             self.counted.append(index)
         name = meanings.output_key(key, columns)
         if not step.gives_tuple:

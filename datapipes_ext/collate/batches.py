@@ -7,18 +7,17 @@ from torch import Tensor, get_default_dtype
 from ..errors import Place
 from ..kernels.lists import glance
 from ..tree import records
-from . import faults
 from .batch_plan import BatchPlan
-from .columns import Step
-from .fields import PLAIN, Field, Kind, Misfit
-from .forms import Samples
-from .nodes import scalar_types, survey
+from .columns import faults, levels
+from .columns.plan import ColumnPlan, TooLong
+from .columns.steps import Step
+from .columns.values import BadItem
+from .inputs.fields import PLAIN, Field, Kind, Misfit
+from .inputs.forms import Samples
+from .inputs.nodes import scalar_types, survey
 from .options import Settings
 from .parallel import widen
-from .plan import Plan, TooLong
-from .readers import levels
 from .schema import add_entries, count_rows
-from .values import BadItem
 
 _ROOT = Place()
 _MOST_PLANS = 64
@@ -83,7 +82,7 @@ def _plan_for(schema: list[Any], settings: Settings, place: Place) -> BatchPlan:
     return plan
 
 
-def _refit(known: Field | None, converted: Any, data: Any, plan: Plan) -> tuple[Any, Field]:
+def _refit(known: Field | None, converted: Any, data: Any, plan: ColumnPlan) -> tuple[Any, Field]:
     """The data and the true `Field` of a column that was not what it first seemed."""
     field = plan.field
     if known is not None:

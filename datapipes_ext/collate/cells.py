@@ -16,9 +16,9 @@ from ..containers.runs import UNLIMITED, lengths_of
 from ..errors import Place, describe
 from ..kernels import nested
 from .batches import collate
-from .nodes import is_number, plain
+from .columns.plan import Axis
+from .inputs.nodes import is_number, plain
 from .options import settings_for
-from .plan import Axis
 from .schema import as_ragged
 
 _ONE_AXIS = nested.Ruler([Axis()], False, UNLIMITED, UNLIMITED)

@@ -16,11 +16,11 @@ from ..errors import Place, describe, listed, quote
 from ..kernels import warn_if_uncompiled
 from ..tree import records
 from .cells import Source, read_cells
-from .forms import Samples, as_batch, is_column, split_record
-from .nodes import is_array, plain
+from .inputs.forms import Samples, as_batch, is_column, split_record
+from .inputs.nodes import is_array, plain
 from .options import check_options
 
-Layout: TypeAlias = Literal["rows", "columns"]
+Orientation: TypeAlias = Literal["rows", "columns"]
 Widths: TypeAlias = Sequence[int] | Mapping[Any, int]
 _ROOT = Place()
 
@@ -35,7 +35,7 @@ class Builder:
         widths: Widths | None,
         dtype: torch.dtype | None,
         fill_null: float | None,
-        layout: Layout | None,
+        layout: Orientation | None,
         *,
         assumes_columns: bool,
     ) -> None:

@@ -7,7 +7,7 @@ import torch
 
 from ..containers import dtypes
 from ..errors import Place, quote
-from .fields import Field, Kind
+from .inputs.fields import Field, Kind
 from .options import PER_AXIS, SIZES, Options, Tokenizer
 
 # Each name also matches after a prefix, as in decoder_attention_mask.

@@ -14,8 +14,8 @@ from ..containers.padded import Side
 from ..containers.runs import UNLIMITED
 from ..errors import quote
 from ..kernels import lists
-from .example import Example, read_example
-from .fields import MAX_AXES
+from .inputs.example import Example, read_example
+from .inputs.fields import MAX_AXES
 
 MAX_BYTES = 8 << 30
 PER_AXIS = ("side", "max_length", "keep", "length", "multiple_of")

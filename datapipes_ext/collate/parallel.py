@@ -11,11 +11,11 @@ from ..containers.ragged import Ragged
 from ..containers.runs import UNLIMITED, lengths_of
 from ..containers.selection import Selection
 from ..errors import quote
-from .columns import Step, cut_objects, plan_step
-from .fields import Kind
+from .columns.packed import cut_axes
+from .columns.plan import Axis, ColumnPlan
+from .columns.steps import Step, cut_objects, plan_step
+from .inputs.fields import Kind
 from .options import PER_AXIS, SIZES
-from .plan import Axis, Plan
-from .readers.packed import cut_axes
 
 
 class IfParallel(NamedTuple):
@@ -44,7 +44,7 @@ class Parallel:
         cls, steps: Mapping[int, Step], if_parallel: Mapping[int, IfParallel]
     ) -> "Parallel | None":
         """The checks, or None if no batch of this schema could fail them."""
-        sequences = {i: s for i, s in steps.items() if type(s.plan) is Plan and s.plan.axes}
+        sequences = {i: s for i, s in steps.items() if type(s.plan) is ColumnPlan and s.plan.axes}
         plans = [step.plan for step in sequences.values()]
         if len(plans) < 2 and all(plan.field.holds_numbers for plan in plans):
             return None
@@ -74,7 +74,7 @@ class Parallel:
                     history[index] += (own.tobytes(),)
             numbers = {i: history[i] for i in lengths if plans[i].field.holds_numbers}
             _check_plain_sizes(plans, numbers, axis, parts)
-            groups: dict[Any, list[Plan]] = {}
+            groups: dict[Any, list[ColumnPlan]] = {}
             for index in lengths:
                 plan, other = plans[index], self.if_parallel.get(index)
                 if other and history[index] == history.get(other.inputs):
@@ -93,7 +93,7 @@ class Parallel:
                 yield index, step, parts[index]
 
 
-def widen(plan: Plan, data: Any, ids_plan: Plan, ids: Any) -> Step | None:
+def widen(plan: ColumnPlan, data: Any, ids_plan: ColumnPlan, ids: Any) -> Step | None:
     """The step that makes a column as wide as its `input_ids`, if its own leaves it narrower."""
     own, wanted = (
         each.axes[0].size(min(int(_lengths(rows, each, 0).max(initial=0)), each.axes[0].limit))
@@ -104,15 +104,15 @@ def widen(plan: Plan, data: Any, ids_plan: Plan, ids: Any) -> Step | None:
     return plan_step(plan.field, plan.options._replace(length=wanted), plan.place, is_named=True)
 
 
-def _is_left(plan: Plan, axis: int) -> bool | None:
+def _is_left(plan: ColumnPlan, axis: int) -> bool | None:
     return plan.axes[axis].left if plan.pads and axis >= plan.joins else None
 
 
-def _last_touched(plan: Plan) -> int:
+def _last_touched(plan: ColumnPlan) -> int:
     return max((index for index, axis in enumerate(plan.axes) if axis != Axis()), default=0)
 
 
-def _has_plain(plan: Plan, name: str, axis: int) -> bool:
+def _has_plain(plan: ColumnPlan, name: str, axis: int) -> bool:
     """Whether a size option that was given for all fields has an entry for this axis."""
     value = getattr(plan.options, name)
     if value is None or name in plan.options.named or (name != "max_length" and not plan.pads):
@@ -124,7 +124,7 @@ def _has_plain(plan: Plan, name: str, axis: int) -> bool:
 
 
 def _check_plain_sizes(
-    plans: Mapping[int, Plan], lengths: Mapping[int, Any], axis: int, parts: list[Any]
+    plans: Mapping[int, ColumnPlan], lengths: Mapping[int, Any], axis: int, parts: list[Any]
 ) -> None:
     """A plain size is meant for token fields and those parallel to them, or else for all alike."""
     for name in SIZES:
@@ -147,25 +147,25 @@ def _check_plain_sizes(
                 )
 
 
-def _has_values(data: Any, plan: Plan) -> bool:
+def _has_values(data: Any, plan: ColumnPlan) -> bool:
     if plan.field.kind is Kind.EMPTY:
         return False
     lengths = _lengths(data, plan, len(plan.axes) - 1)
     return lengths is not None and bool(lengths.any())
 
 
-def _check_treated_alike(group: list[Plan], lengths: Any, axis: int) -> None:
+def _check_treated_alike(group: list[ColumnPlan], lengths: Any, axis: int) -> None:
     if len(group) < 2 or not lengths.any():
         return
     shortest, longest = int(lengths.min()), int(lengths.max())
 
-    def cut(plan: Plan) -> Any:
+    def cut(plan: ColumnPlan) -> Any:
         return plan.axes[axis][:2] if longest > plan.axes[axis].limit else False
 
-    def size(plan: Plan) -> int:
+    def size(plan: ColumnPlan) -> int:
         return plan.axes[axis].size(min(longest, plan.axes[axis].limit))
 
-    def shift(plan: Plan) -> Any:
+    def shift(plan: ColumnPlan) -> Any:
         is_padded = size(plan) > min(shortest, plan.axes[axis].limit)
         return _is_left(plan, axis) and is_padded and size(plan)
 
@@ -181,7 +181,7 @@ def _check_treated_alike(group: list[Plan], lengths: Any, axis: int) -> None:
                     raise _apart(plan, other, "placed", "side")
 
 
-def _apart(plan: Plan, other: Plan, verb: str, option: str) -> ValueError:
+def _apart(plan: ColumnPlan, other: ColumnPlan, verb: str, option: str) -> ValueError:
     return ValueError(
         f"{plan.place} and {other.place} have the same length in every row, but would be {verb} "
         f"differently, and so no longer line up. Give {option} and the like for all fields, or "
@@ -189,7 +189,7 @@ def _apart(plan: Plan, other: Plan, verb: str, option: str) -> ValueError:
     )
 
 
-def _lengths(data: Any, plan: Plan, axis: int) -> Any:
+def _lengths(data: Any, plan: ColumnPlan, axis: int) -> Any:
     """The length of each row on `axis` once the earlier axes are cut, or None if there is none."""
     if axis >= len(plan.axes):
         return None

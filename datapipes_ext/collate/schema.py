@@ -15,11 +15,11 @@ from ..containers.ragged import Ragged
 from ..containers.selection import DeferredBatch, Selection
 from ..errors import Place
 from ..kernels.lists import depth_of_objects, glance, read_fields
-from .fields import MAX_AXES, PLAIN, Field, Kind
-from .forms import Split, as_batch, is_column, split_record
-from .nodes import survey
+from .inputs.fields import MAX_AXES, PLAIN, Field, Kind
+from .inputs.forms import Split, as_batch, is_column, split_record
+from .inputs.nodes import survey
+from .inputs.struct_lists import as_records
 from .options import Settings
-from .readers.struct_lists import as_records
 
 _USUAL_OBJECTS = frozenset({str, bytes, datetime.datetime, datetime.date, decimal.Decimal})
 # Looking a member up in an Enum is slow.

@@ -11,13 +11,13 @@ from ..containers.dtypes import Array, to_numpy
 from ..containers.runs import lengths_of
 from ..errors import Place, describe, listed, quote
 from ..kernels import lists
-from .faults import wrong_node
-from .fields import PLAIN, Field, Kind, Misfit
-from .forms import split_record
-from .nodes import survey
+from .columns import arrays, levels
+from .columns.faults import wrong_node
+from .columns.plan import plan_column
+from .inputs.fields import PLAIN, Field, Kind, Misfit
+from .inputs.forms import split_record
+from .inputs.nodes import survey
 from .options import AS_IT_IS
-from .plan import plan_column
-from .readers import arrays, levels
 
 By: TypeAlias = str | int | Callable[[Any], Any] | Sequence[Any] | Array | Tensor | None
 # A [rows, axes] array for each field. A row fills the product of its extents, once padded.

@@ -5,10 +5,10 @@ from typing import Any
 
 from ..checks import check_count, check_seed
 from ..epochs.parquet import ParquetReading
+from ..tables.columns.times import TimeUnit, check_time_unit
 from ..tables.parquet.files import ParquetFiles
 from ..tables.parquet.finding import Paths
 from ..tables.parquet.schemas import SchemaLike
-from ..tables.times import TimeUnit, check_time_unit
 from .pipes import IterPipe
 
 

@@ -14,14 +14,14 @@ from ..collate.batches import collate
 from ..collate.options import as_it_is
 from ..containers.packed import PackedBatch
 from ..errors import describe, listed
-from ..tables.groups import group_numbers
+from ..tables.columns.storing import store_arrow, store_packed, store_table
+from ..tables.columns.times import TimeUnit, check_time_unit
 from ..tables.parquet.cursors import read_all
 from ..tables.parquet.files import ParquetFiles
 from ..tables.parquet.finding import Paths
 from ..tables.parquet.schemas import SchemaLike
-from ..tables.storing import store_arrow, store_packed, store_table
 from ..tables.table import ColumnStore
-from ..tables.times import TimeUnit, check_time_unit
+from ..tables.views.groups import group_numbers
 from ..tree import records
 from .pipes import IterPipe, PlanOptions, as_datapipe
 from .sequences import SequenceOptions

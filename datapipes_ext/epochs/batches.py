@@ -11,7 +11,7 @@ from ..batching.orders import Shuffler
 from ..batching.planner import Limits, Planner
 from ..batching.sizing import SizeRule, Sizing
 from ..checks import check_count, check_seed
-from ..collate.forms import Samples
+from ..collate.inputs.forms import Samples
 from ..collate.sizes import By, measure_rows, names_in
 from ..errors import describe
 from .context import Context

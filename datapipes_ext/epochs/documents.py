@@ -16,8 +16,8 @@ from ..containers.packed import IntegerLists
 from ..containers.ragged import Ragged
 from ..errors import describe, listed, quote
 from ..sequences.joining import TOKEN_FIELDS
+from ..tables.columns.stored import at_rows
 from ..tables.rows import Rows, row_of
-from ..tables.stored import at_rows
 from ..tree import records
 from .indexed import read_row
 from .reading import gathered

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..batching.orders import Shuffler
 from ..batching.planner import fixed_offsets
-from ..collate.forms import Samples
+from ..collate.inputs.forms import Samples
 from ..containers.dtypes import Array
 from . import fingerprints
 from .context import Context

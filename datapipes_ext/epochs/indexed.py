@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ..collate.forms import Samples
+from ..collate.inputs.forms import Samples
 from ..device import lookahead
 from ..device.target import Target
 from ..device.transfer import move_batch

@@ -12,13 +12,13 @@ import pyarrow.compute as pc
 from ..batching.planner import fixed_offsets
 from ..containers.dtypes import Array
 from ..errors import listed, quote
-from ..tables.blocks import reordered
+from ..tables.columns.blocks import reordered
+from ..tables.columns.storing import store_table
+from ..tables.columns.times import TimeUnit
 from ..tables.parquet.cursors import Cursor, Pass, read_in_order
 from ..tables.parquet.files import ParquetFiles
 from ..tables.rows import Rows
-from ..tables.storing import store_table
 from ..tables.table import ColumnStore
-from ..tables.times import TimeUnit
 from .context import Context
 from .ranges import Deal, Ranges
 from .reading import Seeking

@@ -9,7 +9,7 @@ from ..batching.orders import Shuffler
 from ..batching.planner import Limits, Plan, Planner
 from ..batching.sizing import SizeRule, Sizing
 from ..checks import check_seed
-from ..collate.forms import Samples
+from ..collate.inputs.forms import Samples
 from ..collate.sizes import By, Extents, as_extents, measure_rows, names_in
 from ..containers.dtypes import Array
 from ..errors import describe

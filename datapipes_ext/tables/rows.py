@@ -5,12 +5,12 @@ from collections.abc import Iterator, MutableSequence, Sequence
 from typing import Any
 
 from ..collate.batches import collate
+from ..collate.inputs.struct_lists import Records
 from ..collate.options import AS_IT_IS
-from ..collate.readers.struct_lists import Records
 from ..compat import default_collate_fn_map
 from ..containers.dtypes import Array
 from ..containers.selection import DeferredBatch
-from .stored import at_rows
+from .columns.stored import at_rows
 
 
 def row_of(batch: dict[Any, Any], row: int) -> dict[Any, Any]:

@@ -17,12 +17,12 @@ from ..containers.dtypes import Array
 from ..containers.indexing import positions, single_index
 from ..containers.ragged import Ragged
 from ..errors import describe, listed, quote
-from .joining import join_columns
-from .pieces import cut_columns, parallel_to, window_columns
+from .columns.stored import Columns, Path, at_rows, leaves, spell_path
+from .columns.storing import store_given
 from .rows import Rows, row_of
 from .sharing import Storage
-from .stored import Columns, Path, at_rows, leaves, spell_path
-from .storing import store_given
+from .views.joining import join_columns
+from .views.pieces import cut_columns, parallel_to, window_columns
 
 _SAMPLED_ROWS = 32
 

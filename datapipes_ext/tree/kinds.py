@@ -36,7 +36,7 @@ class TensorHolder:
         raise NotImplementedError
 
 
-class Kind(NamedTuple):
+class Walker(NamedTuple):
     """How to walk one type. `keys` lines up with `children`, and serves only for errors."""
 
     children: Callable[[Any], Iterable[Any]]
@@ -54,12 +54,12 @@ def has_to_method(cls: type) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def kind_of(cls: type) -> Kind | None:
+def walker_of(cls: type) -> Walker | None:
     """How to walk `cls`, or None for a leaf."""
     if cls in _EXACT:
         return _EXACT[cls]
     if issubclass(cls, TensorHolder):
-        return Kind(cls._tensors, cls._with_tensors)
+        return Walker(cls._tensors, cls._with_tensors)
     if issubclass(cls, PackedSequence):
         return _PACKED_SEQUENCE
     if is_tensordict(cls):
@@ -68,7 +68,7 @@ def kind_of(cls: type) -> Kind | None:
     if has_to_method(cls) and not (issubclass(cls, Mapping) and _moves_like_transformers(cls)):
         return None
     if issubclass(cls, tuple) and hasattr(cls, "n_sequence_fields"):
-        return Kind(iter, lambda node, items: node if _same(items, node) else type(node)(items))
+        return Walker(iter, lambda node, items: node if _same(items, node) else type(node)(items))
     if issubclass(cls, Mapping) and not issubclass(cls, dict):
         return _MAPPING
     if (
@@ -82,10 +82,10 @@ def kind_of(cls: type) -> Kind | None:
 
 def rebuilds_by_constructor(node: Any) -> bool:
     """Whether rebuilding `node` runs code of its class, which may read the new children."""
-    kind = kind_of(node.__class__)
-    if kind is _MAPPING:
+    walker = walker_of(node.__class__)
+    if walker is _MAPPING:
         return not _stores_in_attributes(node)
-    return kind is _PYTREE or (kind is _TENSORDICT and hasattr(type(node), "__post_init__"))
+    return walker is _PYTREE or (walker is _TENSORDICT and hasattr(type(node), "__post_init__"))
 
 
 def _moves_like_transformers(cls: Any) -> bool:
@@ -222,22 +222,22 @@ def _rebuild_dict(node: Mapping[Any, Any], values: list[Any]) -> dict[Any, Any]:
     return dict(zip(node, values, strict=True))
 
 
-_EXACT: dict[type, Kind] = {
-    list: Kind(iter, lambda _, items: items),
-    tuple: Kind(iter, lambda _, items: tuple(items)),
-    dict: Kind(dict.values, _rebuild_dict, iter),
-    MappingProxyType: Kind(
+_EXACT: dict[type, Walker] = {
+    list: Walker(iter, lambda _, items: items),
+    tuple: Walker(iter, lambda _, items: tuple(items)),
+    dict: Walker(dict.values, _rebuild_dict, iter),
+    MappingProxyType: Walker(
         MappingProxyType.values, lambda *parts: MappingProxyType(_rebuild_dict(*parts)), iter
     ),
 }
-_OBJECT = Kind(_object_children, _rebuild_object, _object_keys)
-_MAPPING = Kind(
+_OBJECT = Walker(_object_children, _rebuild_object, _object_keys)
+_MAPPING = Walker(
     lambda node: _object_children(node) if _stores_in_attributes(node) else node.values(),
     _rebuild_mapping,
     lambda node: _object_keys(node) if _stores_in_attributes(node) else node,
 )
-_PACKED_SEQUENCE = Kind(
+_PACKED_SEQUENCE = Walker(
     lambda node: (node.data, node.sorted_indices, node.unsorted_indices), _rebuild_packed_sequence
 )
-_TENSORDICT = Kind(_tensordict_children, _rebuild_tensordict)
-_PYTREE = Kind(lambda node: _flatten_pytree(node)[0], _rebuild_pytree)
+_TENSORDICT = Walker(_tensordict_children, _rebuild_tensordict)
+_PYTREE = Walker(lambda node: _flatten_pytree(node)[0], _rebuild_pytree)

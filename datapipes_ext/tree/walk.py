@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import spell
-from .kinds import kind_of
+from .kinds import walker_of
 
 
 class _Cycle(Exception):
@@ -51,11 +51,13 @@ def _map(
                 if result is _WALKING:
                     raise _Cycle
             else:
-                if cls is Tensor or (kind := kind_of(cls)) is None:
+                if cls is Tensor or (walker := walker_of(cls)) is None:
                     result = function(node)
                 else:
                     results[identity] = _WALKING, node
-                    result = kind.rebuild(node, _map(function, kind.children(node), node, results))
+                    result = walker.rebuild(
+                        node, _map(function, walker.children(node), node, results)
+                    )
                 results[identity] = result, node  # holding the node keeps its id from reuse
             mapped.append(result)
     except _Cycle as cycle:
@@ -67,8 +69,8 @@ def _map(
 
 def _key_at(node: Any, position: int) -> Any:
     cls: type = type(node)
-    kind = kind_of(cls)
-    return list(kind.keys(node))[position] if kind and kind.keys else position
+    walker = walker_of(cls)
+    return list(walker.keys(node))[position] if walker and walker.keys else position
 
 
 def leaves(tree: Any, containers: list[Any] | None = None) -> list[Any]:
@@ -80,11 +82,11 @@ def leaves(tree: Any, containers: list[Any] | None = None) -> list[Any]:
         cls: type = type(node)
         if cls not in _INERT and id(node) not in seen:
             seen[id(node)] = node
-            kind = None if cls is Tensor else kind_of(cls)
-            if kind is None:
+            walker = None if cls is Tensor else walker_of(cls)
+            if walker is None:
                 found.append(node)
             else:
-                pending.extend(kind.children(node))
+                pending.extend(walker.children(node))
                 if containers is not None:
                     containers.append(node)
     return found

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import datapipes_ext as dx
-from datapipes_ext.collate.readers import arrays
+from datapipes_ext.collate.columns import arrays
 
 from .. import reference
 from ..reference import assert_same

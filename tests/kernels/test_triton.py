@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import datapipes_ext as dx
-from datapipes_ext.collate import pad
+from datapipes_ext.collate.columns import pad
 
 from .. import reference
 from ..reference import assert_same

@@ -88,7 +88,7 @@ def test_lists_of_structs_keep_their_dtypes_as_rows_and_when_edited():
 
 
 def test_lists_of_structs_move_without_becoming_dicts(monkeypatch):
-    monkeypatch.delattr("datapipes_ext.collate.readers.struct_lists._rows_of")
+    monkeypatch.delattr("datapipes_ext.collate.inputs.struct_lists._rows_of")
     batches = dx.Table.from_arrow({"x": COLUMNS["events"][0]}).sample_batches(2)
     loader = dx.Loader(batches, device="meta", on_device=dx.PadNested(how={"x": "pad"}))
     assert [(b["x"]["at"].dtype, b["x"]["at"].is_meta) for b in loader] == [

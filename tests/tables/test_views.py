@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Subset, random_split
 
 import datapipes_ext as dx
-from datapipes_ext.tables.storing import store_table
+from datapipes_ext.tables.columns.storing import store_table
 from datapipes_ext.tables.subsets import as_view
 
 from ..reference import assert_same

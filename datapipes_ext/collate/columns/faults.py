@@ -7,21 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..containers.dtypes import Array
-from ..containers.ragged import Ragged
-from ..containers.runs import lengths_of
-from ..containers.selection import Selection
-from ..errors import describe
-from .nodes import ROWS, is_array, is_number, not_a_number, plain
-from .plan import Axis, Plan, TooLong
-from .readers.packed import cut_axes
-from .schema import sparse_error
+from ...containers.dtypes import Array
+from ...containers.ragged import Ragged
+from ...containers.runs import lengths_of
+from ...containers.selection import Selection
+from ...errors import describe
+from ..inputs.nodes import ROWS, is_array, is_number, not_a_number, plain
+from ..schema import sparse_error
+from .packed import cut_axes
+from .plan import Axis, ColumnPlan, TooLong
 from .values import BadItem, indices_of
 
 _NESTING = "All numbers must be nested equally deep."
 
 
-def explain(fault: TooLong | BadItem, data: Any, plan: Plan) -> ValueError:
+def explain(fault: TooLong | BadItem, data: Any, plan: ColumnPlan) -> ValueError:
     data = data.gather() if type(data) is Selection else data
     if isinstance(fault, BadItem):
         path = plan.place.at(*_before_cuts(fault.indices, data, plan.axes))
@@ -40,7 +40,7 @@ def _before_cuts(indices: Sequence[int], data: Any, axes: Sequence[Axis]) -> lis
     return found
 
 
-def _row_of_length(data: Any, plan: Plan, axis: int, length: int) -> Sequence[int]:
+def _row_of_length(data: Any, plan: ColumnPlan, axis: int, length: int) -> Sequence[int]:
     if isinstance(data, Tensor):
         return [0]
     if isinstance(data, Ragged):
@@ -76,7 +76,7 @@ def _search(
     return search(rows, (), slice(None)) or ((), None)
 
 
-def wrong_node(rows: list[Any], plan: Plan) -> Exception:
+def wrong_node(rows: list[Any], plan: ColumnPlan) -> Exception:
     """The error for lists that, though their nodes are plain, are not as their first leaf is."""
     field = plan.field
 
@@ -106,11 +106,11 @@ def wrong_node(rows: list[Any], plan: Plan) -> Exception:
     )
 
 
-def changed_error(plan: Plan) -> RuntimeError:
+def changed_error(plan: ColumnPlan) -> RuntimeError:
     return RuntimeError(f"A list in {plan.place} changed while it was being read.")
 
 
-def first_object(rows: list[Any], plan: Plan) -> TypeError | None:
+def first_object(rows: list[Any], plan: ColumnPlan) -> TypeError | None:
     """The error for objects where numbers are needed, unless the rows show none."""
 
     def is_object(node: Any, depth: int) -> bool:

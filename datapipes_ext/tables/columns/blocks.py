@@ -12,12 +12,12 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from ..collate.readers import arrow
-from ..containers.chunks import Chunks
-from ..containers.dtypes import Array, from_numpy
-from ..containers.offsets import Offsets
-from ..containers.ragged import Ragged
-from ..containers.runs import host_words
+from ...collate.inputs import arrow
+from ...containers.chunks import Chunks
+from ...containers.dtypes import Array, from_numpy
+from ...containers.offsets import Offsets
+from ...containers.ragged import Ragged
+from ...containers.runs import host_words
 from .numbers import NumberColumn
 from .stored import Columns, Path, map_leaves
 

@@ -6,11 +6,11 @@ import numpy as np
 
 from ...containers.dtypes import Array
 from ...kernels import nested
-from ..fields import Misfit
-from ..plan import Plan
+from ..inputs.fields import Misfit
+from .plan import ColumnPlan
 
 
-def measure(rows: list[Any], plan: Plan) -> nested.Walk:
+def measure(rows: list[Any], plan: ColumnPlan) -> nested.Walk:
     """Measure the levels that are lists, or refuse them if they are far too large."""
     walk = plan.ruler.measure(rows)
     if not walk.complete:
@@ -18,14 +18,14 @@ def measure(rows: list[Any], plan: Plan) -> nested.Walk:
     return walk
 
 
-def refusal(walk: nested.Walk, plan: Plan) -> Exception:
+def refusal(walk: nested.Walk, plan: ColumnPlan) -> Exception:
     if not walk.too_large:
         return Misfit()
     plan.check_size(walk.shape, walk.shape if plan.pads and not plan.joins else [walk.count])
     return too_many(walk, plan)
 
 
-def too_many(walk: nested.Walk, plan: Plan) -> Exception:
+def too_many(walk: nested.Walk, plan: ColumnPlan) -> Exception:
     return plan.too_large(walk.shape, f"to keep track of over {plan.max_objects:,} items")
 
 
@@ -39,7 +39,7 @@ def offsets_of(walk: nested.Walk) -> list[Array]:
     return axes
 
 
-def items_of(walk: nested.Walk, plan: Plan) -> tuple[list[Any], list[Array]]:
+def items_of(walk: nested.Walk, plan: ColumnPlan) -> tuple[list[Any], list[Array]]:
     """What is kept at the innermost level, and the offsets of the levels around it."""
     if walk.count > plan.max_objects:
         raise too_many(walk, plan)

@@ -14,13 +14,13 @@ from torch import Tensor
 from ...containers import dtypes, runs
 from ...containers.dtypes import Array
 from ...kernels import lists
-from ..fields import PLAIN, Misfit
+from ..inputs.fields import PLAIN, Misfit
 from ..options import SIZES
-from ..pad import Written, pad_packed, place, sides_of
-from ..plan import Axis, Plan, unplaced
-from ..values import Group, Packed, settle
 from . import levels
 from .mixed import check_leaf_types, on_one_device
+from .pad import Written, pad_packed, place, sides_of
+from .plan import Axis, ColumnPlan, unplaced
+from .values import Group, Packed, settle
 
 # From this many elements on, a call for each block costs less than a second copy of it.
 _LARGE_BLOCK = 10_000
@@ -40,7 +40,7 @@ Blocks: TypeAlias = tuple[
 ]
 
 
-def prepare(plan: Plan) -> tuple[Any, ...]:
+def prepare(plan: ColumnPlan) -> tuple[Any, ...]:
     """What `measure_blocks` is to check of each block."""
     kind, _, rank, dtype = plan.field
     if kind not in (Tensor, np.ndarray):
@@ -50,7 +50,7 @@ def prepare(plan: Plan) -> tuple[Any, ...]:
     return kind, dtype, rank, Tensor.numel if kind is Tensor and rank == 1 else None
 
 
-def measure(rows: list[Any], plan: Plan) -> Blocks:
+def measure(rows: list[Any], plan: ColumnPlan) -> Blocks:
     depth = plan.field.depth
     blocks, offsets, longest = _listed_blocks(rows, plan) if depth else (rows, [], (len(rows),))
     ends = np.empty(len(blocks) + 1, np.int64)
@@ -75,7 +75,9 @@ def measure(rows: list[Any], plan: Plan) -> Blocks:
     return blocks, filled, offsets, longest, tuple(sizes[ragged:])
 
 
-def _listed_blocks(rows: list[Any], plan: Plan) -> tuple[list[Any], list[Array], tuple[int, ...]]:
+def _listed_blocks(
+    rows: list[Any], plan: ColumnPlan
+) -> tuple[list[Any], list[Array], tuple[int, ...]]:
     walk = levels.measure(rows, plan)
     if walk.count > 1 << 20 and plan.pads and not plan.joins:
         first: Any = rows
@@ -87,7 +89,7 @@ def _listed_blocks(rows: list[Any], plan: Plan) -> tuple[list[Any], list[Array],
     return *levels.items_of(walk, plan), walk.shape
 
 
-def _refuse_single_size(filled: list[Any], sizes: list[int], plan: Plan) -> None:
+def _refuse_single_size(filled: list[Any], sizes: list[int], plan: ColumnPlan) -> None:
     names = [] if plan.joins else unplaced(plan.options, (*SIZES, "counts"))
     if names and all(block.shape[0] == sizes[0] for block in filled):
         raise ValueError(
@@ -109,7 +111,9 @@ def _cut(blocks: list[Any], ends: Array, sizes: list[int], axes: Sequence[Axis])
     return cut
 
 
-def _sizes_of_empties(blocks: list[Any], sizes: list[int], ragged: int, plan: Plan) -> list[int]:
+def _sizes_of_empties(
+    blocks: list[Any], sizes: list[int], ragged: int, plan: ColumnPlan
+) -> list[int]:
     """Complete the sizes of axes within empty ones, from the arrays or else from `example`."""
     example = plan.options.example
     shapes = [block.shape for block in blocks if getattr(block, "ndim", 0) == len(sizes)]
@@ -122,7 +126,7 @@ def _sizes_of_empties(blocks: list[Any], sizes: list[int], ragged: int, plan: Pl
 
 
 def _inner_offsets(
-    filled: list[Any], ragged: int, longest: tuple[int, ...], plan: Plan
+    filled: list[Any], ragged: int, longest: tuple[int, ...], plan: ColumnPlan
 ) -> list[Array]:
     shapes = np.array([block.shape[:ragged] for block in filled], np.int64).reshape(-1, ragged)
     rows, offsets = shapes[:, 0], []
@@ -134,13 +138,13 @@ def _inner_offsets(
     return offsets
 
 
-def pack(rows: list[Any], plan: Plan) -> Packed:
+def pack(rows: list[Any], plan: ColumnPlan) -> Packed:
     _, _, offsets, longest, dense = blocks = measure(rows, plan)
     plan.check_size(longest, (offsets[-1].item(-1), *dense))
     return _join(blocks, plan)
 
 
-def pad(rows: list[Any], plan: Plan) -> Written:
+def pad(rows: list[Any], plan: ColumnPlan) -> Written:
     if plan.joins:
         return pad_packed(pack(rows, plan), plan)
     every, filled, offsets, shape, dense = blocks = measure(rows, plan)
@@ -162,7 +166,7 @@ def pad(rows: list[Any], plan: Plan) -> Written:
     return place(packed, plan, plan.axes, shape)
 
 
-def _join(blocks: Blocks, plan: Plan) -> Packed:
+def _join(blocks: Blocks, plan: ColumnPlan) -> Packed:
     _, filled, offsets, _, dense = blocks
     kind = plan.prepared[0]
     if kind is None or not filled:
@@ -179,7 +183,7 @@ def _join(blocks: Blocks, plan: Plan) -> Packed:
     return settle(plan, [Group(values)], offsets)
 
 
-def _join_mixed(blocks: Blocks, plan: Plan) -> Packed:
+def _join_mixed(blocks: Blocks, plan: ColumnPlan) -> Packed:
     """Join arrays of several types, dtypes or devices, some of which may be masked."""
     every, _, offsets, _, dense = blocks
     present = np.flatnonzero(runs.lengths_of(offsets[plan.field.depth])).tolist()
@@ -221,7 +225,7 @@ def _as_tensor(block: Any) -> Tensor:
     return dtypes.from_numpy(np.ma.filled(block, 0))
 
 
-def _are_few_and_short(filled: list[Any], shape: tuple[int, ...], plan: Plan) -> bool:
+def _are_few_and_short(filled: list[Any], shape: tuple[int, ...], plan: ColumnPlan) -> bool:
     is_simple = len(shape) == 2 and len(filled) > 0 and not plan.axes[0].left
     if not is_simple or shape[0] > _FEW_BLOCKS or shape[1] > _LONGEST_GAP:
         return False
@@ -230,7 +234,7 @@ def _are_few_and_short(filled: list[Any], shape: tuple[int, ...], plan: Plan) ->
     return plan.prepared[0] is np.ndarray and dtypes.FROM_NUMPY[plan.field.dtype] is plan.dtype
 
 
-def _pad_few(blocks: list[Any], offsets: Array, shape: tuple[int, ...], plan: Plan) -> Tensor:
+def _pad_few(blocks: list[Any], offsets: Array, shape: tuple[int, ...], plan: ColumnPlan) -> Tensor:
     dtype, kind = plan.dtype, plan.prepared[0]
     gaps = _gaps(runs.word_of(plan.fill("padding", dtype), dtype), dtype, kind)
     parts = lists.with_gaps(blocks, offsets, shape[1], gaps)
@@ -248,7 +252,7 @@ def _gaps(word: Any, dtype: torch.dtype, kind: type) -> list[Any]:
     return gaps if kind is Tensor else [gap.numpy() for gap in gaps]
 
 
-def _concatenate(arrays: list[Any], shape: tuple[int, ...], plan: Plan) -> Tensor:
+def _concatenate(arrays: list[Any], shape: tuple[int, ...], plan: ColumnPlan) -> Tensor:
     """Join the elements of arrays, which have the dtype of the field."""
     dtype = dtypes.without_alias(plan.field.dtype)
     if 0 < math.prod(shape) * dtype.itemsize < _HUGE_BYTES:
@@ -272,7 +276,7 @@ def _cat(tensors: list[Tensor], rank: int, dtype: torch.dtype) -> Tensor:
     return values
 
 
-def _can_copy_bytes(filled: list[Any], plan: Plan) -> bool:
+def _can_copy_bytes(filled: list[Any], plan: ColumnPlan) -> bool:
     kind, _, rank, _ = plan.prepared
     if kind is None or plan.field.leaf_types != {plan.dtype}:
         return False
@@ -283,7 +287,7 @@ def _can_copy_bytes(filled: list[Any], plan: Plan) -> bool:
     )
 
 
-def _pad_large(blocks: Blocks, shape: tuple[int, ...], plan: Plan) -> Tensor:
+def _pad_large(blocks: Blocks, shape: tuple[int, ...], plan: ColumnPlan) -> Tensor:
     """Copy large CPU blocks straight to their places, writing each byte once."""
     depth, (_, filled, offsets, _, dense) = plan.field.depth, blocks
     out = runs.empty_words(shape + dense, plan.dtype)

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..collate.sizes import as_extents, extents_of
-from ..containers.chunks import Chunks
-from ..containers.dtypes import TO_NUMPY, Array, to_numpy
-from ..containers.offsets import Offsets, join_offsets
-from ..containers.ragged import Ragged
-from ..containers.runs import choose_rows, even_offsets, from_words, host_words, lengths_of
-from ..containers.selection import Selection
+from ...collate.sizes import as_extents, extents_of
+from ...containers.chunks import Chunks
+from ...containers.dtypes import TO_NUMPY, Array, to_numpy
+from ...containers.offsets import Offsets, join_offsets
+from ...containers.ragged import Ragged
+from ...containers.runs import choose_rows, even_offsets, from_words, host_words, lengths_of
+from ...containers.selection import Selection
 from .stored import StoredColumn, piece_offsets
 
 _INT32_MAX = 2**31 - 1

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..containers.dtypes import Array, to_numpy
-from ..containers.ragged import Ragged
-from .stored import Columns, Path, leaves, spell_path
+from ...containers.dtypes import Array, to_numpy
+from ...containers.ragged import Ragged
+from ..columns.stored import Columns, Path, leaves, spell_path
 
 
 def group_numbers(columns: Columns, rows: Array) -> Array:

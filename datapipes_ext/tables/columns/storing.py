@@ -8,16 +8,16 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
-from ..collate.batches import collate
-from ..collate.options import AS_IT_IS
-from ..collate.readers import arrow
-from ..collate.readers.struct_lists import Records
-from ..containers.dtypes import from_numpy, is_numeric
-from ..containers.objects import Objects
-from ..containers.offsets import Offsets
-from ..containers.ragged import Ragged
-from ..errors import describe
-from ..tree import records
+from ...collate.batches import collate
+from ...collate.inputs import arrow
+from ...collate.inputs.struct_lists import Records
+from ...collate.options import AS_IT_IS
+from ...containers.dtypes import from_numpy, is_numeric
+from ...containers.objects import Objects
+from ...containers.offsets import Offsets
+from ...containers.ragged import Ragged
+from ...errors import describe
+from ...tree import records
 from .blocks import store_in_blocks
 from .numbers import NumberColumn
 from .objects import ObjectColumn

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..containers import dtypes
-from ..containers.dtypes import Number
-from ..containers.runs import UNLIMITED
-from ..errors import Place, quote
-from ..kernels import nested
-from .fields import Field, Kind
-from .options import MAX_BYTES, PER_AXIS, Options
+from ...containers import dtypes
+from ...containers.dtypes import Number
+from ...containers.runs import UNLIMITED
+from ...errors import Place, quote
+from ...kernels import nested
+from ..inputs.fields import Field, Kind
+from ..options import MAX_BYTES, PER_AXIS, Options
 
 _BYTES_TO_INDEX_AN_OBJECT = 24
 _PACKED_KINDS = (Kind.PACKED, Kind.BORROWED)
@@ -46,7 +46,7 @@ class TooLong(Exception):
 
 
 @dataclasses.dataclass(slots=True)
-class Plan:
+class ColumnPlan:
     field: Field
     options: Options
     place: Place
@@ -167,7 +167,7 @@ def axes_wanted(options: Options, is_sequence: bool) -> int:
     return int(max(wanted))
 
 
-def plan_column(field: Field, options: Options, place: Place) -> Plan:
+def plan_column(field: Field, options: Options, place: Place) -> ColumnPlan:
     if field.kind in _PACKED_KINDS and not field.depth and not options.is_tokens:
         # Lists of one fixed size are vectors rather than sequences, unless an option says so.
         options = options.without(set(PER_AXIS) - options.named)
@@ -193,7 +193,7 @@ def plan_column(field: Field, options: Options, place: Place) -> Plan:
     max_objects = max(options.max_bytes, MAX_BYTES) // _BYTES_TO_INDEX_AN_OBJECT
     # Below the usual limit a column is measured in full, so that its error can give its true size.
     budget = max(max_cells, max_objects)
-    return Plan(
+    return ColumnPlan(
         field,
         options,
         place,

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..containers.runs import offsets_of
-from ..errors import describe
+from ...containers.runs import offsets_of
+from ...errors import describe
 from .objects import LIST_TYPES
 
 TimeUnit: TypeAlias = Literal["s", "ms", "us", "ns"]

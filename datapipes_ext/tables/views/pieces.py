@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ..containers.dtypes import Array
-from ..containers.runs import expand, offsets_of
-from ..errors import quote
-from .stored import Columns, Path, StoredColumn, at_rows, leaves, map_leaves, spell_path
+from ...containers.dtypes import Array
+from ...containers.runs import expand, offsets_of
+from ...errors import quote
+from ..columns.stored import Columns, Path, StoredColumn, at_rows, leaves, map_leaves, spell_path
 
 
 def cut_columns(

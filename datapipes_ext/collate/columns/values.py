@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..containers import dtypes
-from ..containers.dtypes import Array
-from ..containers.placement import move
-from ..containers.runs import from_words, host_words, suits_compiled_loop, take, word_of
-from .plan import Plan
+from ...containers import dtypes
+from ...containers.dtypes import Array
+from ...containers.placement import move
+from ...containers.runs import from_words, host_words, suits_compiled_loop, take, word_of
+from .plan import ColumnPlan
 
 
 @dataclasses.dataclass(slots=True)
@@ -56,7 +56,7 @@ def indices_of(item: int, offsets: Sequence[Array]) -> list[int]:
 
 
 def settle(
-    plan: Plan, groups: Sequence[Group], offsets: list[Array], nulls: Tensor | None = None
+    plan: ColumnPlan, groups: Sequence[Group], offsets: list[Array], nulls: Tensor | None = None
 ) -> Packed:
     """Join groups into the values of a column, with `fill_null` wherever `nulls` is true."""
     options, kept_nulls = plan.options, None
@@ -83,7 +83,7 @@ def settle(
     return Packed(values, offsets, None, kept_nulls)
 
 
-def _cast(group: Group, dtype: torch.dtype, plan: Plan, offsets: list[Array]) -> Tensor:
+def _cast(group: Group, dtype: torch.dtype, plan: ColumnPlan, offsets: list[Array]) -> Tensor:
     values = group.values
     if values.dtype is dtype:
         return values

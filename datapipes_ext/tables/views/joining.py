@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from ..containers.chunks import Chunks, join_chunks
-from ..containers.dtypes import INTEGER, Array, category, exact_integers, promote
-from ..containers.offsets import join_offsets
-from .numbers import NumberColumn, join_axes
-from .objects import ObjectColumn, ObjectLists, distinct, map_type
-from .stored import Columns, Path, StoredColumn, leaves, map_leaves, spell_path
+from ...containers.chunks import Chunks, join_chunks
+from ...containers.dtypes import INTEGER, Array, category, exact_integers, promote
+from ...containers.offsets import join_offsets
+from ..columns.numbers import NumberColumn, join_axes
+from ..columns.objects import ObjectColumn, ObjectLists, distinct, map_type
+from ..columns.stored import Columns, Path, StoredColumn, leaves, map_leaves, spell_path
 
 
 def join_columns(tables: Sequence[Columns], rows: Sequence[Array]) -> Columns:

@@ -7,23 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..containers import runs
-from ..containers.container import Container
-from ..containers.dtypes import Array
-from ..containers.objects import Objects
-from ..containers.offsets import Offsets
-from ..containers.padded import Padded, masked_offsets
-from ..containers.placement import move
-from ..containers.ragged import Ragged
-from ..containers.selection import Selection
-from ..errors import Place, describe
-from . import faults
-from .fields import Field, Kind, Misfit
-from .forms import as_rows
-from .options import Options
+from ...containers import runs
+from ...containers.container import Container
+from ...containers.dtypes import Array
+from ...containers.objects import Objects
+from ...containers.offsets import Offsets
+from ...containers.padded import Padded, masked_offsets
+from ...containers.placement import move
+from ...containers.ragged import Ragged
+from ...containers.selection import Selection
+from ...errors import Place, describe
+from ..inputs.fields import Field, Kind, Misfit
+from ..inputs.forms import as_rows
+from ..options import Options
+from . import arrays, faults, mixed, numbers, packed
 from .pad import mask_of, sides_of
-from .plan import Plan, axes_wanted, plan_column
-from .readers import arrays, mixed, numbers, packed
+from .plan import ColumnPlan, axes_wanted, plan_column
 
 # The options that can name a column of objects. Any other says that it should hold numbers.
 _FOR_OBJECTS = frozenset({"max_length", "keep", "counts"})
@@ -66,7 +65,7 @@ def plan_step(field: Field, options: Options, place: Place, *, is_named: bool) -
     return Step(plan.reader.pad, plan, True) if is_plain else Step(_pad, plan, has_extras)
 
 
-def _choose_reader(plan: Plan) -> None:
+def _choose_reader(plan: ColumnPlan) -> None:
     field = plan.field
     reader: Any = mixed
     if field.kind in (Kind.PACKED, Kind.BORROWED, Kind.FINISHED):
@@ -78,7 +77,7 @@ def _choose_reader(plan: Plan) -> None:
     plan.reader, plan.prepared = reader, None if reader is mixed else reader.prepare(plan)
 
 
-def _wrong_rank(plan: Plan) -> str | None:
+def _wrong_rank(plan: ColumnPlan) -> str | None:
     options, axes = plan.options, plan.field.axes
     rank = axes + 1 - plan.joins
     if options.ndim not in (None, rank) and (axes or "ndim" in options.named):
@@ -92,7 +91,7 @@ def _wrong_rank(plan: Plan) -> str | None:
     return None
 
 
-def _deepen(data: Any, plan: Plan) -> None:
+def _deepen(data: Any, plan: ColumnPlan) -> None:
     """Add the axes that the options call for, if the rows are too empty to show them."""
     field = plan.field
     data = data.gather() if type(data) is Selection else data
@@ -103,7 +102,7 @@ def _deepen(data: Any, plan: Plan) -> None:
     raise Misfit(field._replace(depth=len(axes)), Ragged._from_arrays(data.values, axes))
 
 
-def _pad(data: Any, plan: Plan) -> Any:
+def _pad(data: Any, plan: ColumnPlan) -> Any:
     options = plan.options
     padded, offsets, mask = plan.reader.pad(data, plan)
     padded = move(padded, options.device)
@@ -129,7 +128,7 @@ def _pad(data: Any, plan: Plan) -> Any:
     return (result, mask, counts) if has_extras else result
 
 
-def _pack(data: Any, plan: Plan) -> Any:
+def _pack(data: Any, plan: ColumnPlan) -> Any:
     column = plan.reader.pack(data, plan)
     values, offsets, nulls = move(column.values, plan.options.device), column.offsets, column.nulls
     declared = _declared_axes(offsets, plan)
@@ -145,7 +144,7 @@ def _pack(data: Any, plan: Plan) -> Any:
     return result if counts is None else (result, None, counts)
 
 
-def _declared_axes(offsets: list[Array], plan: Plan) -> tuple[int, ...] | None:
+def _declared_axes(offsets: list[Array], plan: ColumnPlan) -> tuple[int, ...] | None:
     """The axes that `ragged_axes` names, having checked that rows agree on all the others."""
     declared = plan.declared
     for axis in range(plan.joins, len(offsets)) if declared else ():
@@ -161,7 +160,7 @@ def _declared_axes(offsets: list[Array], plan: Plan) -> tuple[int, ...] | None:
     return declared
 
 
-def _narrow_mask(mask: Tensor, declared: tuple[int, ...], plan: Plan) -> Tensor:
+def _narrow_mask(mask: Tensor, declared: tuple[int, ...], plan: ColumnPlan) -> Tensor:
     """The mask without the axes that are not declared ragged."""
     others = tuple(axis + 1 for axis in range(mask.ndim - 1) if axis not in declared)
     narrow = mask.any(others) if others else mask
@@ -175,7 +174,7 @@ def _narrow_mask(mask: Tensor, declared: tuple[int, ...], plan: Plan) -> Tensor:
     return narrow
 
 
-def _counts(offsets: Any, declared: Any, beside: Tensor, plan: Plan) -> Tensor | None:
+def _counts(offsets: Any, declared: Any, beside: Tensor, plan: ColumnPlan) -> Tensor | None:
     if not (plan.options.counts and plan.axes):
         return None
     if declared and not plan.joins:
@@ -206,7 +205,7 @@ def _plan_objects(field: Field, options: Options, place: Place) -> Step:
     return Step(_objects, plan, has_counts)
 
 
-def _refuse(data: Any, plan: Plan) -> None:
+def _refuse(data: Any, plan: ColumnPlan) -> None:
     if type(data) is list and (error := faults.first_object(data, plan)):
         raise error
     if plan.place.keys:
@@ -217,7 +216,7 @@ def _refuse(data: Any, plan: Plan) -> None:
     )
 
 
-def _objects(data: list[Any], plan: Plan) -> Any:
+def _objects(data: list[Any], plan: ColumnPlan) -> Any:
     if "max_length" in plan.options.named:
         data = cut_objects(data, plan, len(plan.axes))
     result = data if plan.options.keeps_lists and type(data) is Objects else list(data)
@@ -227,7 +226,7 @@ def _objects(data: list[Any], plan: Plan) -> Any:
     return result, None, move(counts, plan.options.device)
 
 
-def cut_objects(rows: list[Any], plan: Plan, axes: int) -> list[Any]:
+def cut_objects(rows: list[Any], plan: ColumnPlan, axes: int) -> list[Any]:
     """Lists of objects, cut on their first `axes` axes."""
 
     def cut(node: Any, depth: int) -> Any:

@@ -10,11 +10,11 @@ from torch import from_numpy
 from ...containers import dtypes
 from ...containers.dtypes import TO_NUMPY
 from ...kernels import nested
-from ..fields import PYTHON_NUMBERS, Misfit
-from ..pad import Written, pad_packed
-from ..plan import Plan
-from ..values import Group, Packed, settle
+from ..inputs.fields import PYTHON_NUMBERS, Misfit
 from . import levels
+from .pad import Written, pad_packed
+from .plan import ColumnPlan
+from .values import Group, Packed, settle
 
 _WRITTEN = dtypes.COMPILED_DTYPES | {torch.bool}
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64}
@@ -27,12 +27,12 @@ class _Writers:
     mask: nested.Writer | None
 
 
-def can_read(plan: Plan) -> bool:
+def can_read(plan: ColumnPlan) -> bool:
     (leaf,) = plan.field.leaf_types
     return leaf in _WIDEST or leaf in _WRITTEN
 
 
-def prepare(plan: Plan) -> _Writers:
+def prepare(plan: ColumnPlan) -> _Writers:
     (leaf,) = plan.field.leaf_types
     wide = _WIDEST.get(leaf, leaf)
     is_direct = plan.dtype in _WRITTEN and (leaf in _WIDEST or plan.dtype is leaf)
@@ -47,7 +47,9 @@ def prepare(plan: Plan) -> _Writers:
     return _Writers(direct, _writer(plan, wide, 0, False), mask)
 
 
-def _writer(plan: Plan, dtype: torch.dtype, fill: dtypes.Number, rounds: bool) -> nested.Writer:
+def _writer(
+    plan: ColumnPlan, dtype: torch.dtype, fill: dtypes.Number, rounds: bool
+) -> nested.Writer:
     kind, null = plan.field.kind, plan.options.fill_null
     lowest, highest, largest = 1, 0, 0.0
     if kind in (int, float):
@@ -71,7 +73,7 @@ def _as_written(value: dtypes.Number, dtype: torch.dtype) -> dtypes.Number:
     return float(value.real) if dtype.is_floating_point else int(value.real)
 
 
-def pad(rows: list[Any], plan: Plan) -> Written:
+def pad(rows: list[Any], plan: ColumnPlan) -> Written:
     direct = plan.prepared.direct
     if direct is None or plan.joins:
         return pad_packed(pack(rows, plan), plan)
@@ -94,7 +96,7 @@ def pad(rows: list[Any], plan: Plan) -> Written:
     return from_numpy(out), offsets, None if mask is None else from_numpy(mask)
 
 
-def pack(rows: list[Any], plan: Plan) -> Packed:
+def pack(rows: list[Any], plan: ColumnPlan) -> Packed:
     direct, wide = plan.prepared.direct, plan.prepared.wide
     walk = levels.measure(rows, plan)
     if walk.count > plan.max_cells:
@@ -110,7 +112,7 @@ def pack(rows: list[Any], plan: Plan) -> Packed:
     raise Misfit
 
 
-def _check_kind(refused: type, plan: Plan) -> None:
+def _check_kind(refused: type, plan: ColumnPlan) -> None:
     """Raise unless the leaf that the loop refused is of the planned kind, and only too large."""
     kind = plan.field.kind
     if kind not in PYTHON_NUMBERS or refused not in PYTHON_NUMBERS:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..containers.dtypes import TO_NUMPY, is_numeric
-from ..containers.ragged import Ragged
-from ..errors import Place, describe
-from ..kernels import lists
+from ...containers.dtypes import TO_NUMPY, is_numeric
+from ...containers.ragged import Ragged
+from ...errors import Place, describe
+from ...kernels import lists
 from .fields import MAX_AXES, PLAIN, Field, Kind, leaf_type
-from .readers.foreign import native
+from .foreign import native
 
 ROWS = (list, tuple, range)
 TEXT = (str, bytes, bytearray, memoryview)

@@ -13,12 +13,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..collate.readers.arrow import ends_in_structs, to_list, with_dtypes
-from ..collate.readers.struct_lists import Records
-from ..collate.sizes import sizes_of_values
-from ..containers.dtypes import Array
-from ..containers.objects import Objects, of_objects
-from ..containers.runs import choose_runs, expand, offsets_of
+from ...collate.inputs.arrow import ends_in_structs, to_list, with_dtypes
+from ...collate.inputs.struct_lists import Records
+from ...collate.sizes import sizes_of_values
+from ...containers.dtypes import Array
+from ...containers.objects import Objects, of_objects
+from ...containers.runs import choose_runs, expand, offsets_of
 from .stored import StoredColumn, piece_offsets
 
 Chunk: TypeAlias = pa.Array | list[Any]

@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..containers.container import Container
-from ..containers.dtypes import is_numeric
-from ..containers.objects import Objects
-from ..containers.ragged import Ragged
-from ..containers.selection import DeferredBatch, Selection
-from ..errors import Place, describe
-from ..tree import records
-from ..tree.saving import allow_saving, restore
+from ...containers.container import Container
+from ...containers.dtypes import is_numeric
+from ...containers.objects import Objects
+from ...containers.ragged import Ragged
+from ...containers.selection import DeferredBatch, Selection
+from ...errors import Place, describe
+from ...tree import records
+from ...tree.saving import allow_saving, restore
 from .fields import MAX_AXES
+from .foreign import is_arrow, native
 from .nodes import TEXT, is_iterator, read_iterator
-from .readers.foreign import is_arrow, native
-from .readers.struct_lists import Lists
+from .struct_lists import Lists
 
 
 class Samples(list[Any]):

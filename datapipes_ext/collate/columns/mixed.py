@@ -11,21 +11,21 @@ from torch import Tensor
 from ...containers import dtypes
 from ...containers.dtypes import Array
 from ...containers.placement import move
-from ..fields import Kind, Misfit, leaf_type
-from ..nodes import is_number
-from ..pad import Written, pad_packed
-from ..plan import Plan
-from ..values import BadItem, Group, Packed, indices_of, settle
+from ..inputs.fields import Kind, Misfit, leaf_type
+from ..inputs.nodes import is_number
 from . import levels
+from .pad import Written, pad_packed
+from .plan import ColumnPlan
+from .values import BadItem, Group, Packed, indices_of, settle
 
 _WIDEST: dict[type, Any] = {bool: np.bool_, float: np.float64, complex: np.complex128}
 
 
-def pad(rows: list[Any], plan: Plan) -> Written:
+def pad(rows: list[Any], plan: ColumnPlan) -> Written:
     return pad_packed(pack(rows, plan), plan)
 
 
-def pack(rows: list[Any], plan: Plan) -> Packed:
+def pack(rows: list[Any], plan: ColumnPlan) -> Packed:
     walk = levels.measure(rows, plan)
     plan.check_size(walk.shape, [walk.count])
     items, offsets = levels.items_of(walk, plan)
@@ -49,7 +49,7 @@ def pack(rows: list[Any], plan: Plan) -> Packed:
     return settle(plan, groups, offsets, nulls)
 
 
-def check_leaf_types(found: set[Any], plan: Plan) -> None:
+def check_leaf_types(found: set[Any], plan: ColumnPlan) -> None:
     """Only the leaves that are kept have a say in the dtype."""
     if plan.field.kind is not Kind.EMPTY and found != plan.field.leaf_types:
         raise Misfit(plan.field._replace(kind=Kind.MIXED, dtype=frozenset(found)))
@@ -75,7 +75,9 @@ def _array_key(item: Any) -> Any:
     return (item.dtype, item.ndim) if isinstance(item, np.ndarray) else type(item)
 
 
-def _convert(items: list[Any], positions: Array, plan: Plan, offsets: list[Array]) -> list[Group]:
+def _convert(
+    items: list[Any], positions: Array, plan: ColumnPlan, offsets: list[Array]
+) -> list[Group]:
     """Convert items that have one type and dtype."""
     first, kind = items[0], leaf_type(items[0])
     if isinstance(first, Tensor):
@@ -95,7 +97,7 @@ def _convert(items: list[Any], positions: Array, plan: Plan, offsets: list[Array
 
 
 def _huge_integers(
-    items: list[int], positions: Array, plan: Plan, offsets: list[Array]
+    items: list[int], positions: Array, plan: ColumnPlan, offsets: list[Array]
 ) -> list[Group]:
     rounds = plan.rounds and plan.dtype.is_floating_point
     by_width: dict[type, list[int]] = {}
@@ -117,7 +119,7 @@ def _huge_integers(
 
 
 def on_one_device(
-    tensors: list[Tensor], positions: Sequence[int] | Array, plan: Plan, offsets: list[Array]
+    tensors: list[Tensor], positions: Sequence[int] | Array, plan: ColumnPlan, offsets: list[Array]
 ) -> list[Tensor]:
     """`tensors`, moved to the device that the options give if they are on several."""
     devices = [tensor.device for tensor in tensors]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..containers import dtypes
+from ...containers import dtypes
 
 MAX_AXES = 32
 PYTHON_NUMBERS = (bool, int, float)  # each kind can hold those before it

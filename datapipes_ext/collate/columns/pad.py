@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..containers.dtypes import Array, Number
-from ..containers.placement import move
-from ..containers.runs import (
+from ...containers.dtypes import Array, Number
+from ...containers.placement import move
+from ...containers.runs import (
     as_words,
     gather_runs,
     longest_length,
@@ -22,7 +22,7 @@ from ..containers.runs import (
     tracks_gradient,
     word_of,
 )
-from .plan import Axis, Plan
+from .plan import Axis, ColumnPlan
 from .values import Packed
 
 # What a reader's `pad` gives: the padded tensor, the offsets of its ragged axes if the plan needs
@@ -30,7 +30,7 @@ from .values import Packed
 Written: TypeAlias = tuple[Tensor, Any, Tensor | None]
 
 
-def pad_packed(packed: Packed, plan: Plan) -> Written:
+def pad_packed(packed: Packed, plan: ColumnPlan) -> Written:
     offsets = packed.offsets
     if not offsets:
         return packed.values, offsets, None
@@ -57,7 +57,9 @@ def compact(packed: Packed) -> Packed:
     return Packed(gather_runs(values, starts, offsets[-1]), offsets, None, nulls)
 
 
-def place(packed: Packed, plan: Plan, axes: Sequence[Axis], shape: tuple[int, ...]) -> Written:
+def place(
+    packed: Packed, plan: ColumnPlan, axes: Sequence[Axis], shape: tuple[int, ...]
+) -> Written:
     values, offsets, starts = packed.values, packed.offsets, packed.starts
     padding = plan.fill("padding", values.dtype)
     if suits_triton(values):
@@ -113,7 +115,7 @@ def _triton_works(device: torch.device) -> bool:
 def _pad_with_triton(
     packed: Packed, axes: Sequence[Axis], shape: tuple[int, ...], padding: Number, masks: bool
 ) -> tuple[Tensor, Tensor | None]:
-    from ..kernels import triton_pad
+    from ...kernels import triton_pad
 
     values = packed.values
     stored = packed.stored or map(torch.from_numpy, packed.offsets)

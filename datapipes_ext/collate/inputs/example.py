@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import Place
-from ..tree import records
+from ...errors import Place
+from ...tree import records
 from .fields import Field
 from .forms import split_record
 from .nodes import is_array, survey

@@ -13,11 +13,11 @@ from ...containers import runs
 from ...containers.dtypes import Array
 from ...containers.ragged import Ragged
 from ...containers.selection import Selection
-from ..fields import Kind
-from ..pad import Written, compact, pad_packed, place, targets_of
-from ..plan import Axis, Plan
+from ..inputs.fields import Kind
 from ..schema import as_ragged
-from ..values import Group, Packed, settle
+from .pad import Written, compact, pad_packed, place, targets_of
+from .plan import Axis, ColumnPlan
+from .values import Group, Packed, settle
 
 _BORROWED = Kind.BORROWED
 
@@ -49,13 +49,13 @@ def cut_axes(
     return kept, starts, tuple(longest)
 
 
-def pack(data: Any, plan: Plan) -> Packed:
+def pack(data: Any, plan: ColumnPlan) -> Packed:
     packed = compact(_read(data, plan)[0])
     packed.values = _owned(packed.values, data, plan)
     return packed
 
 
-def pad(data: Any, plan: Plan) -> Written:
+def pad(data: Any, plan: ColumnPlan) -> Written:
     if type(data) is Selection and plan.prepared:
         if data.nulls is not None:
             words, nulls = data.words.gather(data.rows, None), data.nulls.gather(data.rows, None)
@@ -75,7 +75,7 @@ def pad(data: Any, plan: Plan) -> Written:
     return place(packed, plan, plan.axes, plan.fit(longest, packed.values.shape[1:]))
 
 
-def prepare(plan: Plan) -> bool:
+def prepare(plan: ColumnPlan) -> bool:
     """Whether chosen rows can go straight to their padded places."""
     field = plan.field
     fills = plan.options.fill_null is not None and plan.null_dtype is plan.dtype
@@ -83,7 +83,7 @@ def prepare(plan: Plan) -> bool:
     return fits and (field.depth > 0 or fills)
 
 
-def _filled(words: Array, nulls: Array, plan: Plan) -> torch.Tensor:
+def _filled(words: Array, nulls: Array, plan: ColumnPlan) -> torch.Tensor:
     """Single numbers that have just been gathered, with `fill_null` in place of their nulls."""
     if len(words) > plan.max_cells:
         plan.check_size([], words.shape)
@@ -93,13 +93,13 @@ def _filled(words: Array, nulls: Array, plan: Plan) -> torch.Tensor:
     return runs.from_words(words, plan.dtype)
 
 
-def _owned(values: torch.Tensor, data: Any, plan: Plan) -> torch.Tensor:
+def _owned(values: torch.Tensor, data: Any, plan: ColumnPlan) -> torch.Tensor:
     """Copy values that still lie in NumPy's or Arrow's memory, which may be read-only."""
     is_borrowed = plan.field.kind is _BORROWED and values.data_ptr() == data.values.data_ptr()
     return values.clone() if is_borrowed else values
 
 
-def _read(data: Any, plan: Plan) -> tuple[Packed, tuple[int, ...]]:
+def _read(data: Any, plan: ColumnPlan) -> tuple[Packed, tuple[int, ...]]:
     if type(data) is Selection and data.nulls is not None:
         data = data.gather()
     elif type(data) is Selection:
@@ -138,7 +138,7 @@ def _read(data: Any, plan: Plan) -> tuple[Packed, tuple[int, ...]]:
     return packed, longest
 
 
-def _without_missing_vectors(data: Ragged, plan: Plan) -> tuple[Ragged, int | None]:
+def _without_missing_vectors(data: Ragged, plan: ColumnPlan) -> tuple[Ragged, int | None]:
     """Make an empty row, as a null list is, of each vector of a fixed width that is all null."""
     depth = plan.field.depth
     if not plan.field.rank or data.nulls is None or not data.nulls.numel():

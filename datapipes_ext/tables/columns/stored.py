@@ -12,8 +12,8 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from ..containers.dtypes import Array
-from ..errors import quote
+from ...containers.dtypes import Array
+from ...errors import quote
 
 Path: TypeAlias = tuple[Any, ...]
 Columns: TypeAlias = dict[Any, Any]

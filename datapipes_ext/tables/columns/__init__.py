@@ -1,0 +1,1 @@
+"""How a table stores each type of column."""

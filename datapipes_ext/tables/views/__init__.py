@@ -1,0 +1,1 @@
+"""Columns made from those of other tables, with no value copied."""
