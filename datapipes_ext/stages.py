@@ -13,6 +13,7 @@ from .checks import DeviceLike
 from .collate.batch_plan import size_rule
 from .collate.batches import collate
 from .collate.embeddings import Builder, Orientation, Widths
+from .collate.labels import finish_padded
 from .collate.options import PackOptions, PadOptions, PerField, Settings, Tokenizer, check_options
 from .containers.dtypes import Number
 from .device.target import Target
@@ -85,7 +86,8 @@ class PadNested(_Collating):
 
         It serves causal and seq2seq models, classification, token classification and multiple
         choice. It adds an `attention_mask` if the rows have none, renames `label` to `labels`, and
-        gives ids, masks and labels as int64.
+        gives ids, masks and labels as int64. A label becomes -100 where `loss_mask`,
+        `completion_mask` or `assistant_masks` is 0.
 
         Args:
             tokenizer: it gives the pad id, the side to pad and the side to cut.
@@ -112,21 +114,22 @@ class PadNested(_Collating):
             bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False)),
         )
         shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
-        stage: Any = object.__new__(cls if shift is None else _PadForDecoder)
+        stage: Any = object.__new__(_PadForTokenizer)
         stage._settings = check_options({"padding": padding, **options}, pads=True, tokenizer=known)
         stage._show(f"{cls.__name__}.for_tokenizer", pad_token_id=known.pad_id, **options)
-        if shift is not None:
-            stage._shift = shift
+        stage._shift, stage._cuts = shift, options.get("max_length") is not None
         return stage  # type: ignore[no-any-return]
 
 
-class _PadForDecoder(PadNested):
+class _PadForTokenizer(PadNested):
     _shift: Any
+    _cuts: bool
 
     def __call__(self, batch: Any) -> Any:
         padded = collate(batch, self._settings)
-        if "labels" in padded and "decoder_input_ids" not in padded:
+        if self._shift and "labels" in padded and "decoder_input_ids" not in padded:
             padded["decoder_input_ids"] = self._shift(labels=padded["labels"])
+        finish_padded(padded, may_be_cut=self._cuts)
         return padded
 
 

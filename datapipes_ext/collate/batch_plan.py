@@ -223,7 +223,8 @@ def _check_names(keys: Sequence[Any], settings: Settings, place: Place) -> None:
     named = settings.by_field | {"example": {k: e for k, e in examples.items() if e.dtype}}
     for name, by_key in named.items():
         for key in by_key:
-            if key not in keys and key not in settings.optional:
+            is_label = "tokenizer" in settings.fixed and meanings.is_label(key)  # test rows lack it
+            if key not in keys and key not in settings.optional and not is_label:
                 raise ValueError(
                     f"{name} names the field {quote(key)}, but the fields of {place} are "
                     f"{listed(keys)}."

@@ -8,20 +8,19 @@ import torch
 from ..containers import dtypes
 from ..errors import Place, quote
 from .inputs.fields import Field, Kind
+from .labels import IGNORED, LOSS_MASKS
 from .options import PER_AXIS, SIZES, Options, Tokenizer
 
 # Each name also matches after a prefix, as in decoder_attention_mask.
 _INPUTS = ("input_ids", "input_values", "input_features")
-_IGNORED_LABEL = -100
 # These follow the side, cut and size of the input with their prefix, and have their own padding.
 _FOLLOWERS = {
     "attention_mask": 0,
     "token_type_ids": 0,
     "position_ids": 0,
-    "loss_mask": 0,
-    "completion_mask": 0,
-    "assistant_masks": 0,
+    **dict.fromkeys(LOSS_MASKS, 0),
     "special_tokens_mask": 1,
+    "shift_labels": IGNORED,
 }
 _KNOWN = (*_INPUTS, *_FOLLOWERS, "labels", "pixel_values")
 _OTHER_NAMES = {"label": "labels", "label_ids": "labels"}  # which for_tokenizer replaces
@@ -57,7 +56,7 @@ def interpret(key: Any, record: Mapping[Any, Column]) -> Options:
         return _as_input_ids(options, f"{prefix}attention_mask", record)
     if name == "labels" and lead and is_ints and (field.axes == 1 or like_lead):
         if options.how != "pack":
-            options = _unless_named(options, padding=_IGNORED_LABEL, dtype=torch.int64)
+            options = _unless_named(options, padding=IGNORED, dtype=torch.int64)
         if options.tokenizer and options.tokenizer.is_seq2seq:
             # Naming them says that they need not line up with the input, whatever their lengths.
             options = options._replace(named=options.named | {"keep"})
@@ -66,6 +65,8 @@ def interpret(key: Any, record: Mapping[Any, Column]) -> Options:
         padding = _FOLLOWERS[name]
         if name == "token_type_ids" and options.tokenizer:
             padding = options.tokenizer.pad_type_id
+        if padding == IGNORED and is_ints and options.how != "pack":
+            options = _unless_named(options, dtype=torch.int64)
         if lead and source != "input_features":
             options = _following(options, field, name, lead)
         # This names nothing, so a tensor that is padded already still passes through.
@@ -87,6 +88,11 @@ def interpret_bare(options: Options) -> Options:
         return options
     options = _unless_named(options, padding=tokenizer.pad_id)
     return _as_tokens(_on_the_tokenizers_sides(options, tokenizer))
+
+
+def filler_of(key: Any) -> int:
+    """What stands in a field where there is no token, if that is not the tokens' own field."""
+    return IGNORED if key == "labels" else _FOLLOWERS.get(_parse(key)[1], 0)
 
 
 def is_known(key: Any) -> bool:

@@ -74,7 +74,8 @@ def test_a_plain_padding_is_for_the_ids_alone(pad, padding):
 @pytest.mark.parametrize("prefix", ["", "decoder_", "chosen_"])
 def test_each_known_field_has_its_own_padding(pad, prefix):
     zeros = "attention_mask token_type_ids position_ids loss_mask completion_mask assistant_masks"
-    fills = dict.fromkeys(zeros.split(), 0) | {"special_tokens_mask": 1, "labels": -100}
+    fills = dict.fromkeys(zeros.split(), 0) | {"special_tokens_mask": 1}
+    fills |= {"labels": -100, "shift_labels": -100}
     fills = {prefix + name: fill for name, fill in (fills | {"input_ids": 9}).items()}
     rows = [{name: [1] * size for name in fills} for size in (2, 1)]
     expected = {name: [[1, 1], [1, fill]] for name, fill in fills.items()}
