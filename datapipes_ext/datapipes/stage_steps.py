@@ -26,7 +26,8 @@ class StageSteps(Generic[Pipe]):
 
     def join_sequences(self, padding: int = 0, **options: Unpack[JoinOptions]) -> Pipe:
         """Make a model's inputs from each batch. The options are those of `join_sequences`."""
-        label = _label("join_sequences", _unless_zero(padding), options)
+        shown = {name: value for name, value in options.items() if name != "model"}
+        label = _label("join_sequences", _unless_zero(padding), shown)
         return self._stage(JoinSequences(padding, **options), label)
 
     def to_multi_embedding(self, *columns: Any, **options: Any) -> Pipe:

@@ -15,7 +15,7 @@ from ..containers.dtypes import Array
 from ..containers.packed import IntegerLists
 from ..containers.ragged import Ragged
 from ..errors import describe, listed, quote
-from ..sequences.joining import TOKEN_FIELDS
+from ..sequences.token_fields import TOKEN_FIELDS
 from ..tables.columns.stored import at_rows
 from ..tables.rows import Rows, row_of
 from ..tree import records

@@ -1,9 +1,11 @@
 import cython
-from libc.stdint cimport int32_t, int64_t, uint32_t
+from libc.stdint cimport int32_t, int64_t, uint16_t, uint32_t
 
 ctypedef fused token:
     int64_t
     int32_t
+    uint32_t
+    uint16_t
 
 cdef int64_t _PAIRS_TRIED
 
@@ -31,6 +33,9 @@ cpdef deal(
     const int64_t[::1] sizes, const int64_t[::1] ends, int64_t[::1] cursors,
     const uint32_t[::1] draws, int64_t[::1] piles, int64_t[::1] slots,
 )
+
+@cython.locals(read=Py_ssize_t, count=Py_ssize_t, part=Py_ssize_t, at=Py_ssize_t, shift=int64_t)
+cpdef Py_ssize_t chain_offsets(int64_t[::1] offsets, const int64_t[::1] sizes) except -1
 
 @cython.locals(count=Py_ssize_t, row=Py_ssize_t, document=int64_t, cell=int64_t, end=int64_t)
 cpdef Py_ssize_t mark_segments(

@@ -120,6 +120,18 @@ def deal(
         cursors[size] = top + 1
 
 
+def chain_offsets(offsets: NDArray[Any], sizes: NDArray[Any]) -> int:
+    """Make one list of offsets, in place, of several that each start at 0. Return its size."""
+    read, count = 0, 1
+    for part in range(len(sizes)):
+        shift = offsets[count - 1]
+        for at in range(read + 1, read + sizes[part]):
+            offsets[count] = offsets[at] + shift
+            count += 1
+        read += sizes[part]
+    return count
+
+
 def mark_segments(
     rows: NDArray[Any],
     documents: NDArray[Any],

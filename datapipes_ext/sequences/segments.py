@@ -1,5 +1,6 @@
 """Where the documents of a batch go, once they are laid end to end in rows of one length."""
 
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -15,9 +16,8 @@ from ..kernels import sequences
 Values: TypeAlias = Array | Tensor
 
 _MAX_CELLS = 2**31 - 1  # attention kernels take int32 boundaries
-_MAX_MASK_BYTES = 8 << 30
 _NONE = np.empty(0, np.int32)
-_WIDENED = (np.dtype(np.int32), np.dtype(np.int64))
+_WIDENED = frozenset(map(np.dtype, ["int32", "int64", "uint16", "uint32"]))
 
 
 def _uses_loops(device: torch.device) -> bool:
@@ -34,13 +34,20 @@ class Segments:
         rows: offsets that divide the documents into rows.
         documents: offsets that divide the tokens into documents.
         length: the cells in a row, or None for as many as the fullest row needs.
+        multiple_of: what that length is rounded up to.
     """
 
     def __init__(
-        self, rows: Array, documents: Array, length: int | None, device: torch.device
+        self,
+        rows: Array,
+        documents: Array,
+        length: int | None,
+        device: torch.device,
+        multiple_of: int = 1,
     ) -> None:
         self.longest = max(longest_length(documents), 1)
         length = longest_length(documents[rows]) if length is None else length
+        length += -length % multiple_of
         self.shape, self.device = (len(rows) - 1, length), device
         self._uses_loops = _uses_loops(device)
         self.cells = self.shape[0] * length
@@ -80,9 +87,10 @@ class Segments:
     def spread(self, values: Values, fill: int) -> Tensor:
         """The values of the tokens in their cells, and `fill` in the others."""
         targets = np.arange(self.shape[0], dtype=np.int64) * self.shape[1]
-        return place_runs(
-            torch.as_tensor(values), self._starts[:-1], self._starts, targets, self.shape, fill
-        )
+        values = torch.as_tensor(values)
+        if fill < 0 and not values.is_floating_point():
+            values = values.long()
+        return place_runs(values, self._starts[:-1], self._starts, targets, self.shape, fill)
 
     def spread_as_int64(self, values: Values, fill: int, *, from_second: bool = False) -> Tensor:
         """As `spread` does. With `from_second`, each segment's first cell gets `fill` too."""
@@ -101,21 +109,11 @@ class Segments:
         )
         return torch.from_numpy(out)
 
-    def attention_mask(self, segments: Tensor, *, causal: bool) -> Tensor:
-        """An additive mask of ``[rows, 1, length, length]``, open within each segment alone."""
-        nbytes = 4 * self.cells * self.shape[1]
-        if nbytes > _MAX_MASK_BYTES:
-            raise ValueError(
-                f"An attention mask for {self.shape[0]:,} rows of {self.shape[1]:,} tokens would "
-                f"take {nbytes / 2**30:.1f} GiB, and the limit is {_MAX_MASK_BYTES >> 30}. Use "
-                'shorter rows or, for a causal model, attention="positions".'
-            )
-        visible = segments[:, :, None] == segments[:, None, :]
-        if causal:
-            visible.tril_()
-        hidden = torch.finfo(torch.float32).min
-        mask = torch.full(visible.shape, hidden, dtype=torch.float32, device=self.device)
-        return mask.masked_fill_(visible, 0).unsqueeze(1)
-
     def _upload(self, array: Array) -> Tensor:
         return move(torch.from_numpy(array), self.device)
+
+
+def chained(parts: Sequence[Array]) -> Array:
+    """The offsets of several lists of runs, one after another."""
+    offsets = np.concatenate(parts)
+    return offsets[: sequences.chain_offsets(offsets, np.array([*map(len, parts)], np.int64))]
