@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import torch
 
@@ -17,6 +18,7 @@ import datapipes_ext as dx
 from .by_hand import scatter
 from .data import list_columns, real_file
 from .harness import Case, Figure, Peer, last_of
+from .slow_files import SlowFileSystem
 
 
 def wide_table(rows, scalars=120, lists=12):
@@ -71,6 +73,7 @@ def cases():
     with tempfile.TemporaryDirectory() as folder:
         yield from speed(Path(folder))
         yield from starting(Path(folder))
+        yield from remote(Path(folder))
         yield from memory(Path(folder))
 
 
@@ -120,6 +123,35 @@ def resuming(path):
     fresh = Peer("a fresh start", partial(first_batch, path), 0.5, agrees=False)
     resume = partial(first_batch, path, loader.state_dict())
     return Case("resuming at 90%, shuffled", resume, [fresh], lambda _: 0, rounds=3)
+
+
+def count_ours(path, **options):
+    return sum(len(batch["c0"]) for batch in dx.read_parquet(path, 4096, **options))
+
+
+def count_with_dataset(path, filesystem, columns):
+    batches = ds.dataset(path, filesystem=filesystem).to_batches(columns=columns, batch_size=4096)
+    return sum(map(len, batches))
+
+
+def remote(folder):
+    """Each side finds the files, reads their footers, and reads all their rows."""
+    random, filesystem = np.random.default_rng(0), SlowFileSystem(0.03)
+    table = pa.table({f"c{column}": random.random(400_000) for column in range(40)})
+    wide, many = str(folder / "40 columns.parquet"), folder / "many"
+    pq.write_table(table, wide, row_group_size=20_000)
+    many.mkdir()
+    for file in range(100):
+        pq.write_table(table.select(range(4)).slice(2000 * file, 2000), many / f"{file}.parquet")
+    for name, path, columns, shuffle in [
+        ("40 columns in 20 row groups", wide, None, False),
+        ("10 of those columns", wide, table.column_names[::4], False),
+        ("100 small files", str(many), None, False),
+        ("100 small files, shuffled", str(many), None, True),
+    ]:
+        peer = Peer("pyarrow.dataset", partial(count_with_dataset, path, filesystem, columns), 1)
+        run = partial(count_ours, path, filesystem=filesystem, columns=columns, shuffle=shuffle)
+        yield Case(f"30 ms for each request: {name}", run, [peer], rounds=3)
 
 
 MEASURE_MEMORY = """

@@ -15,7 +15,7 @@ from ..errors import listed, quote
 from ..tables.columns.blocks import reordered
 from ..tables.columns.storing import store_table
 from ..tables.columns.times import TimeUnit
-from ..tables.parquet.cursors import Cursor, Pass, read_in_order
+from ..tables.parquet.cursors import Pass, read_in_order
 from ..tables.parquet.files import ParquetFiles
 from ..tables.rows import Rows
 from ..tables.table import ColumnStore
@@ -184,21 +184,13 @@ class WindowLoader:
 
     def __init__(self, reading: ParquetReading) -> None:
         self._pass = Pass(reading.files)
-        self._cursors: list[Cursor] = []
         self._most_rows = reading.files.rows_in(reading.buffer_bytes)
 
     def load(self, window: Window) -> pa.Table:
         """The window's rows, in the order of `window.rows()`."""
         lanes = len(window.lanes)
-        if len(self._cursors) != lanes:
-            self._cursors = [Cursor(self._pass) for _ in range(lanes)]
         # Part of a lane's share, since what a lane decodes beyond its share waits in memory.
         rows = max(len(window.places), self._most_rows // 8)  # a last window may be tiny
         in_order = window.seeds is None
         piece = rows if in_order else max(rows // max(2 * lanes, 4), 1)
-        return self._pass.read(
-            batch
-            for cursor, lane in zip(self._cursors, window.lanes, strict=True)
-            for part in lane
-            for batch in cursor.pieces(part, piece, in_order=in_order)
-        )
+        return self._pass.read(window.lanes, piece, in_order=in_order)

@@ -1,6 +1,8 @@
 import datetime
 import os
+import shutil
 import time
+import warnings
 
 import duckdb
 import numpy as np
@@ -16,6 +18,8 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractBufferedFile
 
 import datapipes_ext as dx
+from benchmarks.slow_files import SlowFileSystem
+from datapipes_ext.tables.parquet.files import ParquetFiles
 
 from ..reference import assert_same
 from .test_table import ROWS, form, hugging_face
@@ -347,7 +351,8 @@ def test_an_async_filesystem_works_in_forked_workers(wrap, tmp_path):
 def test_a_filesystem_error_keeps_its_type_and_names_the_file(failure, tmp_path, monkeypatch):
     path = str(write(tmp_path / "a.parquet", ROWS))
     pipe = dx.read_parquet(path, 1, filesystem=Remote(), buffer_bytes=1)
-    batches = iter(dx.read_parquet([path, path], 7, filesystem=Remote(), buffer_bytes=1))
+    # More files than are fetched ahead, so that the failure comes in mid-epoch.
+    batches = iter(dx.read_parquet([path] * 40, 7, filesystem=Remote(), buffer_bytes=1))
     next(batches)
     monkeypatch.setattr(Remote, "failure", failure)
     opens = lambda: dx.Table.from_parquet(path, filesystem=Remote())  # noqa: E731
@@ -363,3 +368,147 @@ def test_an_fsspec_filesystem_takes_its_own_urls(read, tmp_path):
     for pattern in ("", "/", "/*/*.parquet", "/k=1/a.parquet"):
         pipe = read(f"file://{tmp_path}{pattern}", filesystem=LocalFileSystem())
         assert ids(pipe) == list(range(7)) and next(iter(pipe))["k"].tolist() == [1] * 3
+
+
+def digest(paths):
+    return ParquetFiles(paths, None, None).digest
+
+
+@pytest.mark.parametrize("rows", [100, 100_000])
+def test_the_digest_tells_the_same_rows_in_another_order(rows, tmp_path):
+    options = {"compression": "none", "use_dictionary": False, "row_group_size": rows // 4}
+    values = np.arange(rows).reshape(4, -1)
+    path = write(tmp_path / "old/a", pa.table({"id": values.ravel()}), **options)
+    values[2] = values[2, ::-1]
+    other = write(tmp_path / "new/a", pa.table({"id": values.ravel()}), **options)
+    assert pq.read_metadata(path).equals(pq.read_metadata(other))
+    assert digest(path) != digest(other)
+    assert digest(path) == digest(shutil.copy(path, tmp_path / "moved"))
+
+
+@readers
+def test_the_row_groups_count_if_the_footer_has_a_total_of_no_rows(read, tmp_path):
+    path = write(tmp_path / "a", pa.table({"id": range(7)}), row_group_size=4)
+    # In Thrift: the next field is an int64 with the value 7, and then a list of two structs.
+    path.write_bytes(path.read_bytes().replace(b"\x16\x0e\x19\x2c", b"\x16\x00\x19\x2c"))
+    assert pq.read_metadata(path).num_rows == 0
+    assert ids(read(path)) == list(range(7))
+
+
+@readers
+@pytest.mark.parametrize(
+    ("log", "folder", "library"),
+    [
+        ("_delta_log/00000000000000000000.json", "", "deltalake"),
+        (".hoodie/hoodie.properties", "", "hudi"),
+        ("metadata/v1.metadata.json", "data/", "pyiceberg"),
+    ],
+)
+def test_a_table_format_is_read_only_as_a_list_of_files(read, log, folder, library, tmp_path):
+    table = tmp_path / "lake/events"
+    file = write(table / f"{folder}k=1/a.parquet", [{"id": 0}])
+    (table / log).parent.mkdir()
+    (table / log).write_text("{}")
+    for paths in (table, table.parent, file.parent, f"{table}/**/*.parquet", f"{file.parent}/*"):
+        with pytest.raises(ValueError, match=f"lake/events/ is a table of .* {library}"):
+            read(paths)
+    write(tmp_path / "lake/events2/data/a.parquet", [{"id": 1}])
+    write(tmp_path / "lake/events2/metadata/b.parquet", [{"id": 2}])
+    assert ids(read([file])) == [0] and ids(read(f"{tmp_path}/lake/*2/*/*")) == [1, 2]
+    assert ids(read(tmp_path / "lake/events2/data")) == [1]
+
+
+WORDS = [["a", "b"], None, [], ["c", "d", "e"]]
+VIEWS = [pa.list_view(pa.string_view()), pa.large_list_view(pa.string())]
+with_views = pytest.mark.skipif(int(pa.__version__.split(".")[0]) < 25, reason="it stores none")
+
+
+@with_views
+@readers
+@pytest.mark.parametrize("kind", VIEWS, ids=str)
+@pytest.mark.parametrize(
+    ("nest_type", "nest"),
+    [
+        (lambda kind: kind, lambda row: row),
+        (pa.list_, lambda row: [row, row]),
+        (lambda kind: pa.list_(kind, 1), lambda row: [row]),
+        (lambda kind: pa.struct({"a": kind}), lambda row: {"a": row}),
+        (lambda kind: pa.map_(pa.string(), kind), lambda row: [("a", row)]),
+    ],
+)
+def test_list_views_are_read_as_lists(read, kind, nest_type, nest, tmp_path):
+    views, lists = (
+        write(tmp_path / name, pa.table({"x": pa.array(map(nest, WORDS), nest_type(own))}))
+        for name, own in (("views", kind), ("lists", pa.list_(pa.string())))
+    )
+    expected = list(read([lists, lists]))
+    assert list(read([views, views])) == list(read([views, lists])) == expected
+    assert list(read([lists, views], schema={"x": nest_type(kind)})) == expected
+
+
+@with_views
+def test_list_views_are_packed(tmp_path):
+    tokens = pa.array([[1, 2], [3], [4, 5, 6]], pa.list_view(pa.int32()))
+    path = write(tmp_path / "a", pa.table({"input_ids": tokens}))
+    (batch,) = dx.read_parquet(path, 2).pack_sequences(3, 2)
+    assert sorted(batch["input_ids"].tolist()) == [[[1, 2], [3]], [[4, 5, 6]]]
+
+
+def test_only_a_buffer_with_a_small_part_of_a_few_row_groups_is_a_poor_shuffle(tmp_path):
+    def files(group):
+        path = write(tmp_path / str(group), pa.table({"id": range(4000)}), row_group_size=group)
+        return ParquetFiles(path, None, None)
+
+    with pytest.warns(UserWarning, match=r"about 2,000 rows.*Table\.write"):
+        files(2000).warn_if_poorly_shuffled(100, 8)
+    with warnings.catch_warnings(action="error"):
+        files(2000).warn_if_poorly_shuffled(2000, 8)
+        files(100).warn_if_poorly_shuffled(100, 40)
+
+
+def distant(seconds=0.0):
+    filesystem = SlowFileSystem(seconds, skip_instance_cache=True)
+    return filesystem, filesystem.log
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_requests_for_a_remote_file_are_merged(shuffle, tmp_path):
+    columns = {f"c{n}": np.arange(4000) + n for n in range(40)}
+    path = write(tmp_path / "a", pa.table({"id": range(4000), **columns}), row_group_size=1000)
+    remote, log = distant()
+    batches = list(dx.read_parquet(str(path), 100, filesystem=remote, shuffle=shuffle))
+    assert_same(batches, list(dx.read_parquet(path, 100, shuffle=shuffle)))
+    assert len(log.reads) < 40  # of 164 chunks of columns
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_remote_files_are_read_side_by_side(shuffle, tmp_path):
+    for file in range(20):
+        write(tmp_path / f"{file:02}", pa.table({"id": np.arange(10) + 10 * file}))
+    remote, log = distant(0.02)
+    pipe = dx.read_parquet(str(tmp_path), 10, filesystem=remote, shuffle=shuffle)
+    assert log.most_at_once > 4
+    log.most_at_once = 0
+    assert sorted(ids(pipe)) == list(range(200)) and log.most_at_once > 4
+
+
+@pytest.mark.parametrize("limit", ["_AHEAD_BYTES", "_WHOLE_GROUP_BYTES"])
+def test_what_is_fetched_ahead_has_a_limit(limit, tmp_path, monkeypatch):
+    monkeypatch.setattr("datapipes_ext.tables.parquet.cursors._MERGED_BYTES", 1)
+    monkeypatch.setattr(f"datapipes_ext.tables.parquet.cursors.{limit}", 100_000)
+    options = {"row_group_size": 20_000, "use_dictionary": False, "compression": "none"}
+    path = write(tmp_path / "a", pa.table({"id": range(400_000)}), **options)
+    remote, log = distant()
+    pipe = dx.read_parquet(str(path), 1000, filesystem=remote, buffer_bytes=50_000)
+    next(iter(pipe))
+    assert sum(log.reads) < path.stat().st_size / 3
+    assert ids(pipe) == list(range(400_000))
+
+
+def test_a_remote_file_that_is_rewritten_in_mid_epoch_raises(tmp_path):
+    files = [str(rewrite(tmp_path / f"{n:02}", range(100), in_place=True)) for n in range(40)]
+    batches = iter(dx.read_parquet(files, 10, buffer_bytes=1, filesystem=distant()[0]))
+    next(batches)
+    rewrite(tmp_path / "39", range(99, -1, -1), in_place=False)
+    with pytest.raises(ValueError, match="/39 has changed"):
+        list(batches)

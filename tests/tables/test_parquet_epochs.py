@@ -225,7 +225,7 @@ def test_many_files_are_opened_a_few_times_and_a_few_at_once(tmp_path, monkeypat
     for file in range(40):
         write(tmp_path / str(file), pa.table({"id": np.arange(20) + 20 * file}), row_group_size=1)
     pipe = dx.read_parquet(tmp_path, 10, shuffle=True, buffer_bytes=1600)
-    opened = count_calls(monkeypatch, cursors, "OpenFile")
+    opened = count_calls(monkeypatch, cursors.ParquetFiles, "open")
     before, rows = len(os.listdir("/proc/self/fd")), []
     for batch in pipe:
         rows += batch["id"].tolist()

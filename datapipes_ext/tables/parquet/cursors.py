@@ -3,18 +3,32 @@
 import bisect
 import collections
 import itertools
-import os
+import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pyarrow as pa
 from torch.utils.data import get_worker_info
 
 from .files import ParquetFiles
 from .opening import OpenFile, Stamp, blamed
+from .remote import MOST_REQUESTS, side_by_side
 
 _WHOLE_PIECE_BYTES = 16 << 20
 _BYTES_WORTH_THREADS = 4 << 20
+# For remote files read in order: small row groups are fetched together, a large one is fetched
+# whole up to a limit, and those that follow are fetched before they are needed.
+_MERGED_BYTES, _WHOLE_GROUP_BYTES, _AHEAD_BYTES = 8 << 20, 256 << 20, 96 << 20
+
+
+class _Cursor:
+    """How far a lane has decoded."""
+
+    def __init__(self) -> None:
+        self.batches: Iterator[pa.RecordBatch] = iter(())
+        self.batch: pa.RecordBatch = None
+        self.held = range(0)  # the numbers of the rows in that batch
 
 
 class Pass:
@@ -22,131 +36,182 @@ class Pass:
 
     def __init__(self, files: ParquetFiles) -> None:
         self.files = files
-        self._began = time.time_ns()
-        self._stamps: dict[int, Stamp] = {}
-        self._recent: collections.OrderedDict[int, OpenFile] = collections.OrderedDict()
-        self._unchecked: dict[int, OpenFile] = {}
+        self._decoder = _Decoder(files)
+        self._cursors: list[_Cursor] = []
+        self._ahead: dict[int, Future[Iterator[pa.RecordBatch]]] = {}  # by first row group
 
-    def read(self, pieces: Iterable[pa.RecordBatch]) -> pa.Table:
-        """Collect pieces from this pass's cursors, or raise if a file changed under them."""
+    def read(self, lanes: Sequence[Sequence[range]], piece: int, *, in_order: bool) -> pa.Table:
+        """The rows of each lane's ranges, one after the other, decoded `piece` rows at a time.
+
+        A lane is quickest if it goes on where it stopped in the last call. `in_order` says that
+        the rows after these will be wanted next.
+        """
+        if len(self._cursors) != len(lanes):
+            self._cursors = [_Cursor() for _ in lanes]
+
+        def read_lane(lane: int) -> list[pa.RecordBatch]:
+            cursor = self._cursors[lane]
+            return [b for rows in lanes[lane] for b in self._pieces(cursor, rows, piece, in_order)]
+
+        waits = self.files.is_remote and not in_order
         try:
-            table = pa.Table.from_batches(list(pieces), self.files.schema)
+            pieces = [b for own in side_by_side(read_lane, range(len(lanes)), waits) for b in own]
         except ValueError:
-            self._check_unchanged()  # a change can look like damage
+            self._decoder.check_unchanged()  # a change can look like damage
             raise
-        self._check_unchanged()
-        return table
+        self._decoder.check_unchanged()
+        return pa.Table.from_batches(pieces, self.files.schema)
 
-    def decode(self, first: int, piece: int, *, in_order: bool) -> Iterator[pa.RecordBatch]:
+    def _pieces(
+        self, cursor: _Cursor, rows: range, piece: int, in_order: bool
+    ) -> Iterator[pa.RecordBatch]:
+        files, row = self.files, rows.start
+        while row < rows.stop:
+            group = bisect.bisect_right(files.starts, row) - 1
+            start = files.starts[group]
+            if row < cursor.held.start or start > cursor.held.stop:
+                cursor.batches, cursor.held = iter(()), range(0)
+            while row >= cursor.held.stop:
+                cursor.batch, end = next(cursor.batches, None), cursor.held.stop
+                if cursor.batch is None:
+                    cursor.batches = self.decode(group, piece, in_order)
+                    cursor.held = range(start, start)
+                else:
+                    cursor.held = range(end, end + cursor.batch.num_rows)
+            stop = min(rows.stop, cursor.held.stop)
+            wanted = cursor.batch.slice(row - cursor.held.start, stop - row)
+            yield files.conform(files.files[files.groups[group].file], wanted)
+            row = stop
+
+    def decode(self, first: int, piece: int, in_order: bool) -> Iterator[pa.RecordBatch]:
         """Decode a row group from its start, which is the only way that pyarrow can.
 
         With `in_order` it runs on into the file's next row groups, since each call has a cost.
         """
-        groups, file = self.files.groups, self.files.groups[first].file
-        opened = self._open(file)
-        reader = opened.idle_readers.pop() if opened.idle_readers else opened.new_reader()
-        stop = first + 1
-        if in_order and opened.can_span_groups:
-            stop = bisect.bisect_right(groups, file, key=lambda group: group.file)
-        numbers = [group.number for group in groups[first:stop]]
+        files, decoder = self.files, self._decoder
+        if not files.is_remote:
+            return decoder.stream(files.span(first) if in_order else range(first, first + 1), piece)
+        group = files.groups[first]
+        if group.stored_bytes > (_WHOLE_GROUP_BYTES if in_order else group.open_bytes):
+            return decoder.stream(range(first, first + 1), piece)
+        if not in_order:
+            return decoder.fetch(range(first, first + 1), piece)
+        pool, begun, self._ahead = ThreadPoolExecutor(MOST_REQUESTS), self._ahead, {}
+        for span in itertools.islice(self._spans_from(first), MOST_REQUESTS):
+            fetch = begun.get(span.start) or pool.submit(decoder.fetch, span, piece)
+            self._ahead[span.start] = fetch
+        pool.shutdown(wait=False)
+        return self._ahead.pop(first).result()
+
+    def _spans_from(self, first: int) -> Iterator[range]:
+        """The row groups to fetch now, and those to fetch ahead."""
+        files, room = self.files, _AHEAD_BYTES
+        while room > 0 and first < len(files.groups):
+            if files.groups[first].stored_bytes > _WHOLE_GROUP_BYTES:
+                return
+            yield (span := files.span(first, _MERGED_BYTES))
+            room -= sum(files.groups[group].stored_bytes for group in span)
+            first = span.stop
+
+
+class _Decoder:
+    """Decodes row groups of one file at a time, on any thread."""
+
+    def __init__(self, files: ParquetFiles) -> None:
+        self._files, self._began = files, time.time_ns()
+        self._stamps: dict[int, Stamp] = {}
+        self._recent: collections.OrderedDict[int, OpenFile] = collections.OrderedDict()
+        self._unchecked: dict[int, OpenFile] = {}
+        self._lock = threading.Lock()
+        self._opening: dict[int, threading.Lock] = {}
+
+    def stream(self, span: range, piece: int) -> Iterator[pa.RecordBatch]:
+        """Read the pages of these row groups as they are needed."""
+        index = self._files.groups[span.start].file
+        opened = self._open(index)
+        batches = self._batches(opened, span if opened.can_span_groups else span[:1], piece, False)
+        self._will_check(index, opened)
+        for batch in batches:
+            yield batch
+            self._will_check(index, opened)
+
+    def fetch(self, span: range, piece: int) -> Iterator[pa.RecordBatch]:
+        """Read all the pages of these row groups now, in as few requests as pyarrow can."""
+        opened = self._open(self._files.groups[span.start].file)
+        parts = [span] if opened.can_span_groups else [range(g, g + 1) for g in span]
+        batches = (b for part in parts for b in self._batches(opened, part, piece, True))
+        try:
+            # pyarrow fetches a row group when it decodes its first row.
+            decoded = list(batches if len(span) > 1 else itertools.islice(batches, 1))
+        finally:
+            opened.check_unchanged()
+        return itertools.chain(decoded, batches)
+
+    def _batches(
+        self, opened: OpenFile, span: range, piece: int, whole: bool
+    ) -> Iterator[pa.RecordBatch]:
+        files, first = self._files, self._files.groups[span.start]
+        rows = files.starts[span.stop] - files.starts[span.start]
         stored = set(opened.schema.names)
-        names = [name for name in self.files.schema.names if name in stored]
-        rows = self.files.starts[stop] - self.files.starts[first]
-        piece_bytes = min(piece, rows) * groups[first].decoded_bytes // groups[first].rows
-        # Workers already keep the cores busy.
-        threads = piece_bytes >= _BYTES_WORTH_THREADS and get_worker_info() is None
+        names = [name for name in files.schema.names if name in stored]
+        piece_bytes = min(piece, rows) * first.decoded_bytes // first.rows
+        # Workers already keep the cores busy, and fetches would queue for Arrow's few threads.
+        threads = piece_bytes >= _BYTES_WORTH_THREADS and not whole and get_worker_info() is None
+        reader = opened.take_reader(pre_buffer=whole)
+        numbers = [files.groups[group].number for group in span]
         batches = reader.iter_batches(piece, numbers, names, use_threads=threads)
         while rows > 0:
-            self._will_check(file, opened)
             with blamed(opened.file):
                 batch = next(batches, None)
             if batch is None:
                 raise ValueError(f"{opened.file.path} has fewer rows than its footer says.")
             rows -= batch.num_rows
             if rows <= 0:
-                opened.idle_readers.append(reader)
+                opened.give_back(reader)
+                del reader, batches  # with the pages that they hold
             yield batch
 
     def _open(self, index: int) -> OpenFile:
-        opened = self._recent.pop(index, None) or self._open_anew(index)
-        self._recent[index] = opened
-        if len(self._recent) > self.files.most_open:
-            self._recent.popitem(last=False)
+        with self._opening.setdefault(index, threading.Lock()):
+            opened = self._recent.get(index) or self._open_anew(index)
+            with self._lock:
+                self._recent[index] = opened
+                self._recent.move_to_end(index)
+                if len(self._recent) > self._files.most_open:
+                    self._recent.popitem(last=False)
         return opened
 
     def _open_anew(self, index: int) -> OpenFile:
-        file, found = self.files.files[index], self.files.versions[index]
-        opened = OpenFile(file, in_new_process=os.getpid() != self.files.process)
+        opened, found = self._files.open(index), self._files.versions[index]
         stamp = self._stamps.setdefault(index, opened.stamp)
         # A file with the same footer, if it was in place before this pass, is one whole version.
         is_new = stamp != found.stamp and (stamp.modified or 0) > self._began
         if is_new or stamp != opened.stamp or opened.footer_checksum() != found.footer_checksum:
-            raise _changed(file.path)
+            raise opened.changed()
         return opened
 
     def _will_check(self, index: int, opened: OpenFile) -> None:
-        if len(self._unchecked) >= self.files.most_open and index not in self._unchecked:
-            self._check_unchanged()  # which lets those files close
+        is_full = len(self._unchecked) >= self._files.most_open and index not in self._unchecked
+        if is_full and not self._files.is_remote:
+            self.check_unchanged()  # which lets those files close
         self._unchecked[index] = opened
 
-    def _check_unchanged(self) -> None:
-        while self._unchecked:
-            _, opened = self._unchecked.popitem()
-            with blamed(opened.file):
-                stamp = opened.stamp_now()
-            if stamp != opened.stamp:
-                raise _changed(opened.file.path)
-
-
-def _changed(path: str) -> ValueError:
-    return ValueError(
-        f"{path} has changed since it was first opened, so rows would be lost or repeated. "
-        "Write new data to new files, or open the files again once the writer has finished."
-    )
-
-
-class Cursor:
-    """Reads ranges of rows, and goes on from where it stopped if the next range allows."""
-
-    def __init__(self, within: Pass) -> None:
-        self._pass = within
-        self._batches: Iterator[pa.RecordBatch] = iter(())
-        self._batch: pa.RecordBatch = None
-        self._held = range(0)  # the numbers of the rows in that batch
-
-    def pieces(self, rows: range, piece: int, *, in_order: bool) -> Iterator[pa.RecordBatch]:
-        """The rows, with the schema of all files. They are decoded `piece` rows at a time."""
-        files, row = self._pass.files, rows.start
-        while row < rows.stop:
-            group = bisect.bisect_right(files.starts, row) - 1
-            start = files.starts[group]
-            if row < self._held.start or start > self._held.stop:
-                self._batches, self._held = iter(()), range(0)
-            while row >= self._held.stop:
-                self._batch = next(self._batches, None)
-                if self._batch is None:
-                    self._batches = self._pass.decode(group, piece, in_order=in_order)
-                    self._held = range(start, start)
-                else:
-                    self._held = range(self._held.stop, self._held.stop + self._batch.num_rows)
-            stop = min(rows.stop, self._held.stop)
-            wanted = self._batch.slice(row - self._held.start, stop - row)
-            yield files.conform(files.files[files.groups[group].file], wanted)
-            row = stop
+    def check_unchanged(self) -> None:
+        """Raise if a file has changed that was streamed since the last call."""
+        unchecked, self._unchecked = self._unchecked.values(), {}
+        list(side_by_side(OpenFile.check_unchanged, unchecked, self._files.is_remote))
 
 
 def read_all(files: ParquetFiles) -> pa.Table:
-    whole = Pass(files)
     # In pieces, since Arrow cannot decode more than 2 GB of a nested column at once, and its
     # threads keep some of the memory that large pieces needed.
     nested = [field.name for field in files.schema if field.type.num_fields]
     piece = files.only(*nested).rows_in(_WHOLE_PIECE_BYTES)
-    return whole.read(Cursor(whole).pieces(range(files.rows), piece, in_order=True))
+    return Pass(files).read([[range(files.rows)]], piece, in_order=True)
 
 
 def read_in_order(files: ParquetFiles, nbytes: int) -> Iterator[pa.Table]:
     """All the rows, in tables of about this many bytes."""
     whole, step = Pass(files), files.rows_in(nbytes)
-    cursor = Cursor(whole)
-    for start, stop in itertools.pairwise([*range(0, files.rows, step), files.rows]):
-        yield whole.read(cursor.pieces(range(start, stop), step, in_order=True))
+    for start in range(0, files.rows, step):
+        yield whole.read([[range(files.rows)[start : start + step]]], step, in_order=True)

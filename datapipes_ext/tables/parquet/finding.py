@@ -10,16 +10,22 @@ from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import unquote
 
 import pyarrow as pa
-import pyarrow.dataset as ds
 import pyarrow.fs as fs
 
 from ...compat import listed_path
+from .remote import is_remote, side_by_side
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _NULL_KEYS = ("__HIVE_DEFAULT_PARTITION__", "NULL")
 _WILDCARD = re.compile(r"[*?[]")
 _HIDDEN = ("_", ".")
+# A table of these formats keeps files whose rows have been overwritten or deleted.
+_TABLE_FORMATS = {
+    re.compile(r"(.*/|)_delta_log(/|$)"): ("Delta Lake", "deltalake"),
+    re.compile(r"(.*/|)\.hoodie(/|$)"): ("Hudi", "hudi"),
+    re.compile(r"(.*/|)metadata/[^/]*\.metadata\.json"): ("Iceberg", "pyiceberg"),
+}
 
 
 class File(NamedTuple):
@@ -35,7 +41,8 @@ def find_files(paths: Paths, filesystem: Any) -> list[File]:
     if filesystem is not None and not isinstance(filesystem, fs.FileSystem):
         entries = [listed_path(filesystem, os.fspath(entry)) for entry in entries]
         filesystem = fs.PyFileSystem(fs.FSSpecHandler(filesystem))
-    found = [_find(*_locate(os.fspath(entry), filesystem)) for entry in entries]
+    located = [_locate(os.fspath(entry), filesystem) for entry in entries]
+    found = list(side_by_side(lambda place: _find(*place), located, is_remote(located[0][0])))
     levels = zip(*(folder.split("/") for _, folder, _ in found), strict=False)
     root = [names[0] for names in itertools.takewhile(lambda names: len({*names}) == 1, levels)]
     depth = len(root)
@@ -96,31 +103,54 @@ def _find(filesystem: Any, path: str) -> tuple[Any, str, list[str]]:
     kind = filesystem.get_file_info(path).type
     if kind == fs.FileType.File:
         return filesystem, path.rpartition("/")[0], [path]
-    folder, found = path.rstrip("/"), set()
-    if kind == fs.FileType.Directory:
-        found = set(_files_in(filesystem, path))
-    elif _WILDCARD.search(path):
-        folder, found = _glob(filesystem, folder)
+    folder, parts = path.rstrip("/"), ["**"]
+    if kind != fs.FileType.Directory:
+        parts = folder.split("/")
+        fixed = next((at for at, part in enumerate(parts) if _WILDCARD.search(part)), len(parts))
+        folder, parts = "/".join(parts[:fixed]), parts[fixed:]
+    base, seen = folder or "/" * path.startswith("/"), list[str]()
+    found = sorted(set(_glob(filesystem, base, parts, seen))) if parts else []
     if not found:
         raise FileNotFoundError(f"No Parquet file is at {path}.")
-    return filesystem, folder, sorted(found)
+    _refuse_table_formats([*seen, *_beside(filesystem, folder)], found)
+    return filesystem, folder if kind == fs.FileType.Directory else base, found
 
 
-def _files_in(filesystem: Any, folder: str) -> list[str]:
-    # With a schema given, discovery opens no file, so a bad one is reported later, by name.
-    return list(ds.dataset(folder, pa.schema([]), "parquet", filesystem).files)
+def _glob(filesystem: Any, folder: str, parts: list[str], seen: list[str]) -> Iterator[str]:
+    """The files that match below `folder`, or lie in a folder that does. It notes all it sees."""
+    is_deep = len(parts) > 1 or "**" in parts
+    depth = len(_names(folder))
+    for info in filesystem.get_file_info(fs.FileSelector(folder, True, recursive=is_deep)):
+        seen.append(info.path)
+        names = _names(info.path)[depth:]
+        if info.is_file and _matches(names, [*parts, "**"]):
+            yield info.path
+        elif not is_deep and info.type == fs.FileType.Directory and _matches(names, parts):
+            yield from _glob(filesystem, info.path, ["**"], seen)
 
 
-def _glob(filesystem: Any, pattern: str) -> tuple[str, set[str]]:
-    parts = pattern.split("/")
-    fixed = next(index for index, part in enumerate(parts) if _WILDCARD.search(part))
-    base = "/".join(parts[:fixed]) or "/" * pattern.startswith("/")
-    selector = fs.FileSelector(base, True, recursive=fixed < len(parts) - 1 or "**" in parts)
-    found: set[str] = set()
-    for info in filesystem.get_file_info(selector):
-        if _matches(info.path.rstrip("/").split("/"), parts):
-            found.update([info.path] if info.is_file else _files_in(filesystem, info.path))
-    return base, found
+def _names(path: str) -> list[str]:
+    return [name for name in path.split("/") if name not in ("", ".")]
+
+
+def _beside(filesystem: Any, folder: str) -> Iterator[str]:
+    """What lies where a table's log would, if `folder` is a part of such a table."""
+    root = re.sub(r"(/[^/]*=[^/]*)+$", "", folder)
+    parent, slash, name = root.rpartition("/")
+    for place in [root] * (root != folder) + [f"{parent}{slash}metadata"] * (name == "data"):
+        with contextlib.suppress(OSError, NotImplementedError):
+            yield from (info.path for info in filesystem.get_file_info(fs.FileSelector(place)))
+
+
+def _refuse_table_formats(seen: list[str], found: list[str]) -> None:
+    for log, (name, library) in _TABLE_FORMATS.items():
+        for root in {match[1] for path in seen if (match := log.match(path))}:
+            if any(path.startswith(root) and not log.match(path) for path in found):
+                raise ValueError(
+                    f"{root or '.'} is a table of {name}, so its files may hold rows that were "
+                    f"overwritten or deleted. Read it with the library {library}, or have that "
+                    "list the live files, and pass the list."
+                )
 
 
 def _matches(names: list[str], parts: list[str]) -> bool:

@@ -25,6 +25,7 @@ class RowGroup(NamedTuple):
     decoded_bytes: int
     open_bytes: int  # what a reader holds while it is part of the way through
     repeatable_bytes: int  # text, as stored, that may be much longer once its repeats are undone
+    stored_bytes: int
 
 
 class Leaf(NamedTuple):
@@ -56,7 +57,7 @@ class Survey:
 
     def add(self, file: int, opened: OpenFile, leaves: list[Leaf]) -> None:
         groups = [opened.metadata.row_group(n) for n in range(opened.metadata.num_row_groups)]
-        decoded, held, repeatable = ([0] * len(groups) for _ in range(3))
+        decoded, held, repeatable, in_file = ([0] * len(groups) for _ in range(4))
         stride = -(-len(groups) // _GROUPS_IN_CHECKSUM)
         least, most = _OPEN_COLUMN_BYTES
         for position, leaf in enumerate(leaves):
@@ -71,6 +72,7 @@ class Survey:
                 if not values:
                     continue
                 decoded[number] += values * width + stored * is_text
+                in_file[number] += chunk.total_compressed_size
                 page = _VALUES_IN_A_PAGE * stored // values
                 held[number] += least + min(2 * stored, max(most, page))
                 if is_text and (chunk.has_dictionary_page or "DELTA_BYTE_ARRAY" in chunk.encodings):
@@ -85,7 +87,7 @@ class Survey:
         self.groups += [
             RowGroup(file, number, group.num_rows, *sizes)
             for number, (group, *sizes) in enumerate(
-                zip(groups, decoded, held, repeatable, strict=True)
+                zip(groups, decoded, held, repeatable, in_file, strict=True)
             )
             if group.num_rows
         ]

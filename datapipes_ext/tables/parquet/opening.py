@@ -1,20 +1,18 @@
 """Opening a Parquet file in any process, seeing that it has changed, and naming it in errors."""
 
 import contextlib
-import copy
 import functools
-import weakref
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.fs as fs
 import pyarrow.parquet as pq
 
 from .finding import File
+from .remote import is_remote
 
-_READ_BUFFER = 256 << 10
+_READ_BUFFER, _REMOTE_READ_BUFFER = 256 << 10, 1 << 20
 
 
 class Stamp(NamedTuple):
@@ -45,59 +43,83 @@ def blamed(file: File) -> Iterator[None]:
         raise
 
 
-class OpenFile:
-    """A file and its parsed footer, which any number of readers share. It closes when dropped."""
+def open_handle(file: File) -> pa.NativeFile:
+    remote: Any = getattr(getattr(file.filesystem, "handler", None), "fs", None)
+    if getattr(remote, "async_impl", False):
+        # It would fetch many megabytes ahead at each jump between columns and row groups.
+        return pa.PythonFile(remote.open(file.path, "rb", cache_type="none"), mode="r")
+    return file.filesystem.open_input_file(file.path)
 
-    def __init__(self, file: File, *, in_new_process: bool = False) -> None:
-        self.file, self._filesystem = file, file.filesystem
+
+class OpenFile:
+    """A file and its parsed footer, which any number of readers share. It closes when dropped.
+
+    Args:
+        known: a stamp, and the footer that the file had then, which saves reading it again.
+    """
+
+    def __init__(self, file: File, known: tuple[Stamp, Any] | None = None) -> None:
+        self.file, self._is_remote = file, is_remote(file.filesystem)
+        self._idle: list[pq.ParquetFile] = []
         with blamed(file):
-            if in_new_process and _is_fsspec(file.filesystem):
-                # Its event loop and connections belong to the parent. A copy makes its own.
-                self._filesystem = copy.deepcopy(file.filesystem)
-            self.stamp = self.stamp_now()
-            self._handle = _open(self._filesystem, file.path)
-            weakref.finalize(self, self._handle.close)
-            self.metadata: Any = None
-            reader = self.new_reader()
+            self.stamp = self._stamp_now()
+            self._handle = None if self._is_remote else open_handle(file)
+            self.metadata: Any = known[1] if known and known[0] == self.stamp else None
+            if self.metadata is None:
+                reader = self.new_reader()
+                self.give_back(reader)
+            else:  # a reader that is given a footer does not touch its file until it reads rows
+                reader = self._reader(pa.BufferReader(b""))
             self.metadata, self.schema = reader.metadata, reader.schema_arrow
-        self.idle_readers = [reader]  # a new one costs time for each column of the file
 
     def new_reader(self, **options: Any) -> pq.ParquetFile:
+        # A Python file serves one request at a time, so each remote reader has its own.
+        return self._reader(self._handle or open_handle(self.file), **options)
+
+    def _reader(self, handle: Any, pre_buffer: bool = False, **options: Any) -> pq.ParquetFile:
         return pq.ParquetFile(
-            self._handle,
+            handle,
             metadata=self.metadata,
-            buffer_size=_READ_BUFFER,
-            pre_buffer=False,
+            buffer_size=_REMOTE_READ_BUFFER if self._is_remote else _READ_BUFFER,
+            pre_buffer=pre_buffer,
             page_checksum_verification=True,
             # Spark's old timestamps would overflow in nanoseconds, as the year 9999 does.
             coerce_int96_timestamp_unit="us",
             **options,
         )
 
+    def take_reader(self, *, pre_buffer: bool) -> pq.ParquetFile:
+        with blamed(self.file):
+            return self._idle.pop() if self._idle else self.new_reader(pre_buffer=pre_buffer)
+
+    def give_back(self, reader: pq.ParquetFile) -> None:
+        """A new reader costs time for each column, but a remote one would keep what it fetched."""
+        if not self._is_remote:
+            self._idle.append(reader)
+
     @functools.cached_property
     def can_span_groups(self) -> bool:
         """pyarrow cannot decode a dictionary within a list or struct across row groups."""
         return not any(kind.num_fields and "dictionary" in str(kind) for kind in self.schema.types)
 
-    def stamp_now(self) -> Stamp:
-        info = self._filesystem.get_file_info(self.file.path)
+    def _stamp_now(self) -> Stamp:
+        info = self.file.filesystem.get_file_info(self.file.path)
         return Stamp(info.size, info.mtime_ns)
+
+    def check_unchanged(self) -> None:
+        with blamed(self.file):
+            stamp = self._stamp_now()
+        if stamp != self.stamp:
+            raise self.changed()
+
+    def changed(self) -> ValueError:
+        return ValueError(
+            f"{self.file.path} has changed since it was first opened, so rows would be lost or "
+            "repeated. Write new data to new files, or open the files again once the writer has "
+            "finished."
+        )
 
     def footer_checksum(self) -> int:
         footer = pa.BufferOutputStream()
         self.metadata.write_metadata_file(footer)
         return zlib.crc32(footer.getvalue())
-
-
-def _is_fsspec(filesystem: Any) -> bool:
-    if isinstance(filesystem, fs.SubTreeFileSystem):
-        return _is_fsspec(filesystem.base_fs)
-    return isinstance(getattr(filesystem, "handler", None), fs.FSSpecHandler)
-
-
-def _open(filesystem: Any, path: str) -> pa.NativeFile:
-    remote: Any = getattr(getattr(filesystem, "handler", None), "fs", None)
-    if getattr(remote, "async_impl", False):
-        # It would fetch many megabytes ahead at each jump between columns and row groups.
-        return pa.PythonFile(remote.open(path, "rb", cache_type="none"), mode="r")
-    return filesystem.open_input_file(path)

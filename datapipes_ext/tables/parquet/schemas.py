@@ -8,12 +8,11 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 
 from ...errors import describe, listed, quote
+from ..casting import common_type, plain_type
 
 Path: TypeAlias = tuple[str, ...]
 SchemaLike: TypeAlias = pa.Schema | Mapping[str, pa.DataType | str]
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
-# Arrow cannot take rows from views, which is how Polars writes text.
-_WITHOUT_VIEWS = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
 
 
 class Unifier:
@@ -54,7 +53,7 @@ class Unifier:
         types = {}
         for name in self._columns or filter(self.chooses, known):
             if name in self._wanted:
-                types[name] = _plain(self._wanted[name], decode=False)
+                types[name] = plain_type(self._wanted[name])
             else:
                 stored = _unify_column(name, self._types.get(name, {pa.null(): ""}))
                 types[name] = keys.get(name, stored) if pa.types.is_null(stored) else stored
@@ -76,45 +75,14 @@ def _wanted_types(schema: SchemaLike | None) -> dict[str, pa.DataType]:
 
 
 def _unify_column(name: str, files: dict[pa.DataType, str]) -> pa.DataType:
-    if (kind := _promote(list(files))) is not None:
+    if (kind := common_type(list(files))) is not None:
         return kind
     pairs = itertools.combinations(files, 2)
-    first, second = next((pair for pair in pairs if _promote(pair) is None), [*files][-2:])
+    first, second = next((pair for pair in pairs if common_type(pair) is None), [*files][-2:])
     raise ValueError(
         f"Column {quote(name)} is {second} in {files[second]}, but {first} in {files[first]}. "
         "Give its type with schema=, or leave it out with columns=."
     )
-
-
-def _promote(kinds: Sequence[pa.DataType]) -> pa.DataType | None:
-    if len(kinds) == 1:
-        return _plain(kinds[0], decode=False)
-    # Arrow does not unify a dictionary with its own values, so those are decoded if need be.
-    for decode in (False, True):
-        schemas = [pa.schema({"": _plain(kind, decode=decode)}) for kind in kinds]
-        try:
-            return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-        except pa.ArrowException:
-            continue
-    return None
-
-
-def _plain(kind: Any, *, decode: bool) -> pa.DataType:
-    """A type that holds the values of any file with this one, and nulls too."""
-    if isinstance(kind, pa.DictionaryType):
-        values = _plain(kind.value_type, decode=decode)
-        return values if decode else pa.dictionary(pa.int32(), values)
-    if isinstance(kind, pa.BaseExtensionType):
-        return _plain(kind.storage_type, decode=decode) if decode else kind
-    if isinstance(kind, pa.StructType):
-        return pa.struct({field.name: _plain(field.type, decode=decode) for field in kind})
-    if isinstance(kind, pa.MapType):
-        return pa.map_(_plain(kind.key_type, decode=decode), _plain(kind.item_type, decode=decode))
-    if isinstance(kind, pa.LargeListType):
-        return pa.large_list(_plain(kind.value_type, decode=decode))
-    if isinstance(kind, pa.ListType | pa.FixedSizeListType):
-        return pa.list_(_plain(kind.value_type, decode=decode), getattr(kind, "list_size", -1))
-    return _WITHOUT_VIEWS.get(kind.id, kind)
 
 
 def leaf_paths(kind: Any, path: Path) -> Iterator[Path]:
