@@ -18,8 +18,8 @@ from .containers.ragged import Ragged
 from .containers.runs import lengths_of
 from .epochs.packing import PlannedPacking
 from .epochs.packing_pools import PooledPacking
-from .epochs.planned import is_table
 from .errors import quote
+from .tables.base import store_of
 from .tree import records
 
 _PERCENTILES = (50, 90, 99, 100)
@@ -111,7 +111,7 @@ def padding_report(pipe: Iterable[Any], batches: int = 100) -> None:
         pipe: gives batches that are not yet padded, or are padded with ``mask=True``.
         batches: how many batches to read, from the start.
     """
-    if is_table(pipe):
+    if store_of(pipe) is not None:
         raise TypeError("padding_report needs batches, such as table.sample_batches(64).")
     stateful: Any = pipe if hasattr(pipe, "load_state_dict") else None
     state = None if stateful is None else stateful.state_dict()

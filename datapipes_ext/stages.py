@@ -15,6 +15,7 @@ from .collate.batches import collate
 from .collate.embeddings import Builder, Orientation, Widths
 from .collate.labels import finish_padded
 from .collate.options import PackOptions, PadOptions, PerField, Settings, Tokenizer, check_options
+from .containers.deferred import TakesDeferred
 from .containers.dtypes import Number
 from .device.target import Target
 from .device.transfer import move_batch
@@ -38,7 +39,7 @@ class _Stage:
         return self._shown
 
 
-class _Collating(_Stage):
+class _Collating(_Stage, TakesDeferred):
     _settings: Settings
 
     def __call__(self, batch: Any) -> Any:
@@ -145,7 +146,7 @@ class PackNested(_Collating):
         self._show(type(self).__name__, **options)
 
 
-class ToMultiEmbedding(_Stage):
+class ToMultiEmbedding(_Stage, TakesDeferred):
     """`to_multi_embedding` with its options fixed, for use as a `collate_fn`.
 
     >>> ToMultiEmbedding(["b", "a"])([{"a": [1.0, 2.0], "b": 3.0}]).values

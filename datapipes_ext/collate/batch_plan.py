@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 from ..containers.runs import UNLIMITED
 from ..errors import Place, listed, quote
 from ..kernels import warn_if_uncompiled
+from ..kernels.gather import Rule
 from . import meanings
+from .columns import packed
 from .columns.plan import ColumnPlan, complete, plan_axes
 from .columns.steps import Step, plan_step
 from .inputs.fields import Field, Kind, Record
 from .meanings import Column
-from .options import PER_AXIS, Settings
-from .parallel import IfParallel, Parallel
+from .options import Settings
 
 _RESULT, _MASK, _COUNTS = range(3)
 
@@ -37,11 +38,9 @@ class BatchPlan:
     def __init__(self, schema: Sequence[Any], settings: Settings, place: Place) -> None:
         warn_if_uncompiled()
         self.steps: dict[int, Step] = {}
-        self.runs: list[tuple[int, Any, Any]]  # the steps, in the form that is quickest to run
         self.records: list[tuple[int, list[Any]]] = []  # the slots of each, after those inside it
         self.counted: list[int] = []  # the columns that could differ in their number of rows
-        self._if_parallel: dict[int, IfParallel] = {}
-        self.widened: list[tuple[int, int]] = []  # optional columns, with their input_ids
+        self.widened: list[tuple[int, int]] = []  # columns, with the input_ids that they match
         root = _as_tree(schema)
         if root.entry[0] is Kind.RECORD:
             _check_tokens_are_named(schema, settings)
@@ -50,9 +49,18 @@ class BatchPlan:
             self._plan_bare_column(Field(*root.entry), settings, place)
         self.steps = {index: step for index, step in sorted(self.steps.items()) if step.run}
         self.counted = self.counted if len(self.counted) > 1 else []
-        self.runs = [(index, step.run, step.plan) for index, step in self.steps.items()]
         self.takes_first = not self.records and self.steps[0].gives_tuple
-        self.parallel = Parallel.plan(self.steps, self._if_parallel)
+        self.rules: list[Rule] = []  # for the columns that one compiled call gathers
+        self.runs: list[tuple[int, Any, Any]] = []  # the other steps, in their quickest form
+        for index, step in self.steps.items():
+            is_read = type(step.plan) is ColumnPlan and step.plan.reader is packed
+            rule = (
+                packed.compiled_rule(step.plan, index, is_plain=step.is_plain) if is_read else None
+            )
+            if rule is None:
+                self.runs.append((index, step.run, step.plan))
+            else:
+                self.rules.append(rule)
 
     def _plan_bare_column(self, field: Field, settings: Settings, place: Place) -> None:
         options = settings.for_column()
@@ -73,12 +81,14 @@ class BatchPlan:
             raise ValueError(
                 f'how="{options.how}" is for the fields of records, but there are none.'
             )
-        self.steps[0] = plan_step(field, options, place, is_named=True)
+        self.steps[0] = plan_step(field, options, place)
 
     def _plan_record(self, node: _Node, settings: Settings, place: Place) -> list[Slot]:
         """Plan a record. Return the masks and counts of it that belong in the record around it."""
         record = Record(*node.entry)
         _check_names(record.keys, settings, place)
+        if record.indices > 1:
+            settings = settings.together(record.indices - 1)
         children = dict(zip(record.keys, node.children, strict=True))
         columns = {
             key: _column(
@@ -113,22 +123,14 @@ class BatchPlan:
         self, key: Any, nodes: Mapping[Any, _Node], columns: Mapping[Any, Column], record: Record
     ) -> list[tuple[str, Slot]]:
         """Plan a column. Return its slots, each with the name of the option that made it."""
-        (field, given, place), index = columns[key], nodes[key].at
+        (field, _, place), index = columns[key], nodes[key].at
         options = meanings.interpret(key, columns)
-        is_named = any(getattr(given, name, None) is not None for name in given.named) or any(
-            getattr(options, name) is not None for name in options.named.intersection(PER_AXIS)
-        )
-        if field.kind is Kind.FINISHED and meanings.resizes_tokens(key, options, columns):
-            # It may hold padding, which a new mask or count would take for tokens.
-            unknown = set() if is_named or options.tokenizer else {"mask", "counts"}
-            options, is_named = options.without(unknown), True
-        if choice := meanings.sized_if_parallel(key, options, columns):
-            inputs, options, sized = choice
-            sized_step = plan_step(field, sized, place, is_named=is_named)
-            self._if_parallel[index] = IfParallel(nodes[inputs].at, sized_step)
+        meanings.check_lines_up(key, options, columns)
+        if field.is_dense:
+            options = meanings.for_vectors(key, options, columns)
         if ids := meanings.ids_to_match(key, options, columns):
             self.widened.append((index, nodes[ids].at))
-        step = self.steps[index] = plan_step(field, options, place, is_named=is_named)
+        step = self.steps[index] = plan_step(field, options, place)
         if options.how == "drop":
             return []
         if type(step.plan) is ColumnPlan and field.holds_numbers and not record.indices:
@@ -161,8 +163,7 @@ def size_rule(
             options=record[path[-1]].options._replace(padding=0)
         )
         options = meanings.interpret(path[-1], record)
-        if choice := meanings.sized_if_parallel(path[-1], options, record):
-            options = choice[-1]
+        options = options._replace(**meanings.sizes_of_ids(path[-1], options, record))
     return [
         (
             None if axis.limit == UNLIMITED else axis.limit,

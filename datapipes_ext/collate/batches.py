@@ -1,23 +1,26 @@
 """Collating a batch: find its schema, look up the plan for that schema, and run the plan."""
 
+import operator
 from typing import Any
 
-from torch import Tensor, get_default_dtype
+from torch import Tensor, from_numpy, get_default_dtype
 
+from ..containers.deferred import DeferredBatch
+from ..containers.padded import Padded
 from ..errors import Place
+from ..kernels.gather import gather_columns
 from ..kernels.lists import glance
 from ..tree import records
 from .batch_plan import BatchPlan
 from .columns import faults, levels
 from .columns.plan import ColumnPlan, TooLong
-from .columns.steps import Step
+from .columns.steps import Step, plan_step
 from .columns.values import BadItem
 from .inputs.fields import PLAIN, Field, Kind, Misfit
 from .inputs.forms import Samples
 from .inputs.nodes import scalar_types, survey
 from .options import Settings
-from .parallel import widen
-from .schema import add_entries, count_rows
+from .schema import add_entries
 
 _ROOT = Place()
 _MOST_PLANS = 64
@@ -37,7 +40,7 @@ def collate(batch: Any, settings: Settings, place: Place = _ROOT) -> Any:
     plan = settings.plans.get((get_default_dtype(), place, *schema))
     if plan is None:
         plan = _plan_for(schema, settings, place)
-    if plan.counted:
+    if plan.counted and not isinstance(batch, DeferredBatch):
         _check_row_counts(plan, parts)
     results = parts.copy()
     runs = plan.runs
@@ -53,14 +56,14 @@ def collate(batch: Any, settings: Settings, place: Place = _ROOT) -> Any:
         parts[index], schema[index] = _refit(*found, parts[index], column)
         plan = _plan_for(schema, settings, place)
         runs = [each for each in plan.runs if each[0] >= index]
+    if plan.rules:
+        for index in gather_columns(plan.rules, results, from_numpy):
+            results[index] = _run(plan.steps[index], results[index], parts[index])
     if plan.takes_first:
         return results[0][0]
-    if plan.parallel is not None:
-        for index, step, data in plan.parallel.revise(parts):
-            results[index] = _run_again(step, data)
     for index, ids in plan.widened:
-        if wider := widen(plan.steps[index].plan, parts[index], plan.steps[ids].plan, parts[ids]):
-            results[index] = _run_again(wider, parts[index])
+        if wider := _widened(plan.steps.get(index), results[index], results[ids]):
+            results[index] = _run(wider, parts[index], parts[index])
     for index, slots in plan.records:
         values = {}
         for key, at, part in slots:
@@ -103,11 +106,25 @@ def _refit(known: Field | None, converted: Any, data: Any, plan: ColumnPlan) -> 
     return survey(data, plan.place)
 
 
-def _run_again(step: Step, data: Any) -> Any:
+def _run(step: Step, data: Any, given: Any) -> Any:
     try:
         return step.run(data, step.plan)  # type: ignore[misc]
-    except TooLong as fault:
-        raise faults.explain(fault, data, step.plan) from None
+    except (TooLong, BadItem) as fault:
+        raise faults.explain(fault, given, step.plan) from None
+
+
+def _widened(step: Step | None, result: Any, ids: Any) -> Step | None:
+    """The step that pads a column to the sizes of its `input_ids`, if it came out smaller."""
+    own, wanted = (_padded_sizes(each) for each in (result, ids))
+    if step is None or type(step.plan) is not ColumnPlan or all(map(operator.ge, own, wanted)):
+        return None
+    options = step.plan.options._replace(length=tuple(map(max, own, wanted)), multiple_of=None)
+    return plan_step(step.plan.field, options, step.plan.place)
+
+
+def _padded_sizes(result: Any) -> tuple[int, ...]:
+    result = result[0] if type(result) is tuple else result
+    return tuple((result.data if isinstance(result, Padded) else result).shape[1:])
 
 
 def _rebuild(like: Any, values: dict[Any, Any], settings: Settings) -> Any:
@@ -120,7 +137,7 @@ def _rebuild(like: Any, values: dict[Any, Any], settings: Settings) -> Any:
 
 def _check_row_counts(plan: BatchPlan, parts: list[Any]) -> None:
     columns = [parts[index] for index in plan.counted]
-    counts = list(map(count_rows, columns))
+    counts = list(map(len, columns))
     if len(set(counts)) > 1:
         wrong = next(number for number, count in enumerate(counts) if count != counts[0])
         first, other = (plan.steps[plan.counted[number]].plan.place for number in (0, wrong))

@@ -1,4 +1,7 @@
-"""Fields with a known meaning: the inputs and labels of language and speech models."""
+"""Fields with a known meaning: the inputs and labels of language and speech models.
+
+Names alone say which fields belong together, so what holds for one batch holds for all.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,7 +10,8 @@ import torch
 
 from ..containers import dtypes
 from ..errors import Place, quote
-from .inputs.fields import Field, Kind
+from .columns.plan import plan_axes
+from .inputs.fields import Field
 from .labels import IGNORED, LOSS_MASKS
 from .options import PER_AXIS, SIZES, Options, Tokenizer
 
@@ -57,9 +61,6 @@ def interpret(key: Any, record: Mapping[Any, Column]) -> Options:
     if name == "labels" and lead and is_ints and (field.axes == 1 or like_lead):
         if options.how != "pack":
             options = _unless_named(options, padding=IGNORED, dtype=torch.int64)
-        if options.tokenizer and options.tokenizer.is_seq2seq:
-            # Naming them says that they need not line up with the input, whatever their lengths.
-            options = options._replace(named=options.named | {"keep"})
         return _as_tokens(options) if source == "input_ids" and like_lead else options
     if name in _FOLLOWERS:
         padding = _FOLLOWERS[name]
@@ -72,13 +73,17 @@ def interpret(key: Any, record: Mapping[Any, Column]) -> Options:
         # This names nothing, so a tensor that is padded already still passes through.
         return options if "padding" in options.named else options._replace(padding=padding)
     is_sequence_mask = key.endswith("mask") and (field.axes == 1 or like_lead)
-    is_padded = options.how in ("pad", "concat") and field.kind is not Kind.FINISHED
+    is_padded = options.how in ("pad", "concat") and not field.is_dense
     if is_sequence_mask and is_padded and options.padding and "padding" not in options.named:
         raise ValueError(
             f"padding={options.padding!r} is given for all fields, but {place} is a mask, which "
             "it would turn on. Use the dict form, padding={field: value}, and name "
             f"{quote(key)} in it if that mask should not be padded with 0."
         )
+    if key.endswith("mask") and like_lead and source == "input_ids":
+        return options._replace(focus=(-1,))
+    if options.tokenizer and (field.axes > 2 or (name == "labels" and not is_ints)):
+        return options.without(set(SIZES) - options.named)  # an image, or a score for each class
     return options
 
 
@@ -103,44 +108,96 @@ def is_label(key: Any) -> bool:
     return key == "labels" or key in _OTHER_NAMES
 
 
-def resizes_tokens(key: Any, options: Options, record: Mapping[Any, Column]) -> bool:
-    """Whether a tensor of tokens has more to be done to it, though it is padded already."""
+def for_vectors(key: Any, options: Options, record: Mapping[Any, Column]) -> Options:
+    """The options of a tensor, or of lists of one fixed size, which plain options do not reshape.
+
+    Tokens are the exception, as rows that came stacked still need their size and mask.
+    """
     inputs = _ids_of(key, record)
     owners = [options, record[inputs].options] if inputs else [options]
     has_size = any(getattr(owner, name) is not None for owner in owners for name in SIZES)
-    return options.is_tokens and (has_size or options.tokenizer is not None)
+    if options.is_tokens and options.tokenizer:
+        return options
+    # A tensor may hold padding, which a new mask or count would take for tokens.
+    plain = {"mask", "counts"}
+    if options.is_tokens and has_size:
+        options = options._replace(ragged_axes=options.ragged_axes or 1)
+    else:
+        plain |= {*SIZES, "ndim", "ragged_axes", *(["how"] if options.how == "concat" else [])}
+        if all(getattr(options, name) is None for name in options.named.intersection(SIZES)):
+            return options.without(plain - options.named | {"side", "keep"})
+    return options.without(plain - options.named)
 
 
-def sized_if_parallel(
-    key: Any, options: Options, record: Mapping[Any, Column]
-) -> tuple[str, Options, Options] | None:
-    """Whether the size of a column depends on its being parallel to some `input_ids`.
-
-    If so, this returns their key, and the column's options if it is not parallel and if it is.
-    """
+def sizes_of_ids(key: Any, options: Options, record: Mapping[Any, Column]) -> dict[str, Any]:
+    """The sizes that a dict gives to the `input_ids` of these labels, and not to them."""
     inputs = _ids_of(key, record)
-    if inputs and options.is_tokens and options.named.isdisjoint(PER_AXIS):
-        theirs = record[inputs].options
-        sizes = {name: getattr(theirs, name) for name in theirs.named & {"length", "multiple_of"}}
-        return (inputs, options, options._replace(**sizes)) if sizes else None
-    # A tokenizer's plain sizes are for tokens, and not for a vector of scores or the like.
-    plain = [name for name in set(SIZES) - options.named if getattr(options, name) is not None]
-    field, lead = record[key].field, record.get("input_ids")
-    is_sequence = field.holds_numbers and field.axes and not options.is_tokens
-    if options.tokenizer and plain and is_sequence and lead and lead.field.axes == 1:
-        return "input_ids", options.without(plain), options._replace(focus=(0,))
-    return None
+    if not (inputs and options.is_tokens and options.named.isdisjoint(PER_AXIS)):
+        return {}
+    theirs = record[inputs].options
+    names = () if _is_target(key, options) else theirs.named & {"length", "multiple_of"}
+    return {name: getattr(theirs, name) for name in names}
 
 
 def ids_to_match(key: Any, options: Options, record: Mapping[Any, Column]) -> str | None:
-    """The `input_ids` that an optional column must be as wide as, though the longest lacks it."""
-    inputs = _ids_of(key, record) if options.is_optional and options.is_tokens else None
-    columns = [record[key], record[inputs]] if inputs else []
-    are_padded = all(
-        field.axes == 1 and field.kind is not Kind.FINISHED and own.how == "pad"
-        for field, own, _ in columns
+    """The `input_ids` that a column must be as wide as, though its own rows may be shorter.
+
+    That is so if the longest row may lack the column, or if only the ids are given a size.
+    """
+    inputs = _ids_of(key, record)
+    if not (inputs and options.is_tokens and record[key].options.named.isdisjoint(SIZES)):
+        return None
+    field, ids = record[key].field, record[inputs]
+    are_alike = options.how == ids.options.how == "pad" and field.axes == ids.field.axes
+    may_be_narrower = options.is_optional or sizes_of_ids(key, options, record)
+    return inputs if are_alike and may_be_narrower else None
+
+
+def check_lines_up(key: Any, options: Options, record: Mapping[Any, Column]) -> None:
+    """Refuse a dict that cuts or moves `input_ids`, and leaves out their labels or a mask."""
+    field, _, place = record[key]
+    inputs = _ids_beside(output_key(key, record), record)
+    if not (inputs and field.holds_numbers and field.axes == record[inputs].field.axes):
+        return
+    if options.how in ("list", "drop") or _is_target(key, options):
+        return
+    ids = interpret(inputs, record)
+    for own, theirs in zip(plan_axes(options, field.axes), plan_axes(ids, field.axes), strict=True):
+        differs = {
+            "max_length": own.limit != theirs.limit,
+            "keep": own.tail != theirs.tail and own.limit == theirs.limit,
+            "side": own.left != theirs.left and options.how == ids.how == "pad",
+        }
+        for name in ids.named - options.named:
+            if differs.get(name):
+                raise ValueError(
+                    f"{name} names {quote(inputs)} and leaves out {quote(key)}, so {place} and "
+                    f"{record[inputs].place} would no longer line up. Name {quote(key)} in the "
+                    "dict too; None there leaves it as it is."
+                )
+
+
+def _ids_beside(key: Any, record: Mapping[Any, Column]) -> str | None:
+    """For labels, and for a mask that follows no input, the `input_ids` that they go with."""
+    prefix, name = _parse(key)
+    if name == "labels":
+        prefixes = [prefix]
+    elif (
+        isinstance(key, str) and key.endswith("mask") and not (name and input_of(prefix, record)[0])
+    ):
+        prefixes = [key[:size] for size in reversed(range(len(key)))]
+    else:
+        return None
+    source, prefix = next(
+        ((found, p) for p in prefixes if (found := input_of(p, record)[0])), ("", "")
     )
-    return inputs if are_padded and record[key].options.named.isdisjoint(SIZES) else None
+    return prefix + source if source == "input_ids" else None
+
+
+def _is_target(key: Any, options: Options) -> bool:
+    """Whether a field is known to belong to the decoder of an encoder-decoder."""
+    is_seq2seq = options.tokenizer is not None and options.tokenizer.is_seq2seq
+    return is_seq2seq and (is_label(key) or key.startswith("decoder_"))
 
 
 def output_key(key: Any, record: Mapping[Any, Column]) -> Any:

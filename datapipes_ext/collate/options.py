@@ -92,6 +92,8 @@ class Options(NamedTuple):
     tokenizer: Tokenizer | None = None
     is_tokens: bool = False
     focus: tuple[int, ...] | None = None  # the axes to which a single value applies
+    # In a list of records, what other fields are given on the list's axes, by option and axis.
+    shared: tuple[tuple[tuple[str, int], Any], ...] = ()
     mask_dtype: torch.dtype = torch.bool
 
     def without(self, names: Iterable[str]) -> "Options":
@@ -271,6 +273,16 @@ class Settings:
             self._fields[key] = Settings(fixed, given, frozenset(named))
         return self._fields[key]
 
+    def together(self, axes: int) -> "Settings":
+        """For a list of records, whose fields stay together on the first so many axes."""
+        shared = dict(self.fixed.get("shared", ()))
+        for name in PER_AXIS:
+            for value in _plain_values(self.by_field.get(name)):
+                for axis, entry in enumerate(value[:axes] if type(value) is tuple else (value,)):
+                    if entry is not None:
+                        shared.setdefault((name, axis), entry)
+        return Settings(self.fixed | {"shared": tuple(shared.items())}, self.given, self.named)
+
     def for_column(self) -> Options:
         """The options of a field that has no fields of its own."""
         plain = {n: v for n, v in self.given.items() if n not in (*self.by_field, "optional")}
@@ -281,6 +293,12 @@ class Settings:
         if example and example.device:
             plain.setdefault("device", example.device)
         return Options(**self.fixed | plain, named=named)
+
+
+def _plain_values(value: Any) -> list[Any]:
+    if type(value) is not dict:
+        return [value]
+    return [plain for inner in value.values() for plain in _plain_values(inner)]
 
 
 def as_it_is(**options: Any) -> Settings:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from ..containers import dtypes
+from ..containers.deferred import DeferredBatch, Selection
 from ..containers.objects import Objects, of_objects
-from ..containers.offsets import Offsets
+from ..containers.offsets import NO_AXES
 from ..containers.ragged import Ragged
-from ..containers.selection import DeferredBatch, Selection
 from ..errors import Place
 from ..kernels.lists import depth_of_objects, glance, read_fields
-from .inputs.fields import MAX_AXES, PLAIN, Field, Kind
+from .inputs.fields import MAX_AXES, PLAIN, Field, Kind, sparse_error
 from .inputs.forms import Split, as_batch, is_column, split_record
 from .inputs.nodes import survey
 from .inputs.struct_lists import as_records
@@ -24,6 +24,7 @@ from .options import Settings
 _USUAL_OBJECTS = frozenset({str, bytes, datetime.datetime, datetime.date, decimal.Decimal})
 # Looking a member up in an Enum is slow.
 _RECORD, _PACKED, _FINISHED, _OBJECTS = Kind.RECORD, Kind.PACKED, Kind.FINISHED, Kind.OBJECTS
+_SELECTED = (Kind.SELECTED,)
 
 
 def add_entries(
@@ -41,10 +42,15 @@ def add_entries(
     """
     like = given[0] if type(given) is list and given else None
     columns: Any = None
+    indices = 1
     if type(like) is dict or (type(like) is tuple and not place.steps):
         keys = tuple(like) if type(like) is dict else tuple(range(len(like)))
         columns = None if settings.optional else read_fields(given, type(like), keys)
-    indices = 1
+    elif like is None:
+        if isinstance(given, DeferredBatch):
+            given = given.columns() if given.packing else given.selections()
+        if type(given) is dict and not settings.optional:
+            like, keys, columns, indices = given, tuple(given), given.values(), 0
     if columns is None:
         split = _split(given, settings, place, splits_lists)
         if type(split) is not Split:
@@ -55,7 +61,10 @@ def add_entries(
         keys, columns = tuple(by_key), by_key.values()
     position = 0
     for column in columns:
-        field = glance(column, PLAIN, not indices) or _as_it_stands(column)
+        if type(column) is Selection:
+            field: Any = _SELECTED + column.source.form
+        else:
+            field = glance(column, PLAIN, not indices) or _as_it_stands(column)
         if field is not None:
             parts.append(column)
             schema.append(field)
@@ -93,8 +102,6 @@ def _as_it_stands(column: Any) -> tuple[Any, ...] | None:
     if cls is Tensor:
         if not column.is_nested and (rank := column.ndim):
             return _FINISHED, 0, rank - 1, column.dtype
-    elif cls is Selection:
-        return _PACKED, len(column.axes), len(column.words.dense), column.dtype
     elif cls is Ragged:
         return _PACKED, len(column._offsets.tensors), column.values.ndim - 1, column.values.dtype
     elif (depth := depth_of_objects(column, _USUAL_OBJECTS)) >= 0:
@@ -104,8 +111,6 @@ def _as_it_stands(column: Any) -> tuple[Any, ...] | None:
 
 def _split(given: Any, settings: Settings, place: Place, splits_lists: bool) -> Any:
     """The `Split` of a batch of records, or else the data and the `Field` of a column."""
-    if isinstance(given, DeferredBatch):
-        given = given.selections()
     is_for_later = "keeps_lists" in settings.fixed and place.keys and not splits_lists
     if is_for_later and (records := as_records(given)) is not None:
         # Python's numbers would not tell a later stage their dtypes.
@@ -113,7 +118,7 @@ def _split(given: Any, settings: Settings, place: Place, splits_lists: bool) -> 
             return records, Field(Kind.OTHER)
         given = of_objects(list(records))
     nan_is_null = settings.given.get("fill_null") is not None
-    data = as_batch(given, splits_lists=splits_lists, nan_is_null=nan_is_null)
+    data = as_batch(given, splits_lists=splits_lists, nan_is_null=nan_is_null, defers=True)
     split = split_record(data, place, optional=settings.optional, splits_lists=splits_lists)
     if split is not None:
         return _with_optional_fields(split, settings)
@@ -137,12 +142,8 @@ def _with_optional_fields(split: Split, settings: Settings) -> Split:
     absent = [key for key in settings.optional if key in examples and key not in split.columns]
     if not absent or not split.columns or split.indices > 1:
         return split
-    rows = count_rows(next(iter(split.columns.values())))
+    rows = len(next(iter(split.columns.values())))
     return split._replace(columns={**split.columns, **dict.fromkeys(absent, [None] * rows)})
-
-
-def count_rows(column: Any) -> int:
-    return len(column.rows if type(column) is Selection else column)
 
 
 def find_field(given: Any, data: Any, place: Place) -> tuple[Any, tuple[Any, ...]]:
@@ -158,7 +159,7 @@ def find_field(given: Any, data: Any, place: Place) -> tuple[Any, tuple[Any, ...
             field = Field(Kind.OBJECTS, depth)
         return survey(data, place) if field is None else (data, field)
     if type(data) is Selection:
-        return data, _as_it_stands(data)  # type: ignore[return-value]
+        return data, _SELECTED + data.source.form
     if not is_column(data):
         return given, Field(Kind.OTHER)
     if isinstance(data, Tensor) and data is given and place.keys:
@@ -177,8 +178,4 @@ def as_ragged(array: Any, place: Place) -> Ragged:
         array = dtypes.from_numpy(np.asarray(array))
     if array.layout is not torch.strided:
         raise sparse_error(str(place))
-    return Ragged._of(array, Offsets(()), nulls)._unfold(1)
-
-
-def sparse_error(path: str) -> TypeError:
-    return TypeError(f"{path}: expected a dense tensor, got a sparse one. Call to_dense() first.")
+    return Ragged._of(array, NO_AXES, nulls)._unfold(1)

@@ -122,7 +122,7 @@ def first_change(values: Tensor, dtype: torch.dtype, *, rounding: bool) -> int |
 
     Floats may always round to other floats, and integers may if `rounding` is set.
     """
-    if _always_holds(dtype, values.dtype, rounding) or not values.numel():
+    if always_holds(dtype, values.dtype, rounding) or not values.numel():
         return None
     changed = _changed(to_numpy(values).reshape(-1), dtype, rounding)
     return None if changed is None or not changed.any() else int(changed.argmax())
@@ -140,7 +140,7 @@ def first_moved_by_one(values: Tensor, dtype: torch.dtype) -> int | None:
 
 
 @functools.cache
-def _always_holds(dtype: torch.dtype, source: torch.dtype, rounding: bool) -> bool:
+def always_holds(dtype: torch.dtype, source: torch.dtype, rounding: bool) -> bool:
     if category(source) >= FLOAT:
         wide_enough = (
             category(dtype) >= category(source)

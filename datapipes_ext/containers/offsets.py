@@ -93,12 +93,16 @@ class Offsets:
         return Offsets(_merge(self.tensors, axis), self.host and _merge(self.host, axis))
 
 
-def join_offsets(parts: Sequence[Array], dtype: type = np.int64) -> Array:
+NO_AXES = Offsets(())
+
+
+def join_offsets(parts: Sequence[Array], dtype: Any = np.int64) -> Array:
     """The offsets of the runs of all parts, one after the other."""
     joined: Array = np.empty(sum(map(len, parts)) - len(parts) + 1, dtype)
     joined[0] = done = 0
     for offsets in parts:
-        np.add(offsets[1:], joined[done], out=joined[done + 1 : done + len(offsets)], dtype=dtype)
+        out = joined[done + 1 : done + len(offsets)]
+        np.add(offsets[1:], int(joined[done]) - offsets.item(0), out=out, dtype=dtype)
         done += len(offsets) - 1
     return joined
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..compat import is_transforming
 from ..kernels import buffers
+from ..kernels.gather import Chunks, Runs
 from .dtypes import TO_NUMPY, Array, Number, constant
 from .placement import move
 
@@ -63,23 +64,35 @@ def longest_length(offsets: Array) -> int:
     return longest
 
 
+def padded_shape(axes: Sequence[Array]) -> tuple[int, ...]:
+    """The number of rows, and the longest length on each of these one or more axes."""
+    return len(axes[0]) - 1, *map(longest_length, axes)
+
+
 def choose_runs(
-    offsets: Array, chosen: Array, limit: int = UNLIMITED, tail: bool = False
+    offsets: Array | Runs, chosen: Array, limit: int = UNLIMITED, tail: bool = False
 ) -> tuple[Array, Array, int]:
     """Where the chosen runs start, their new offsets and the longest length, once each is cut."""
+    runs = offsets if isinstance(offsets, Runs) else Runs([offsets])
     starts, kept = np.empty(len(chosen), np.int64), np.empty(len(chosen) + 1, np.int64)
-    longest = buffers.select_runs(offsets, chosen, limit, tail, starts, kept)
+    longest = runs.choose(chosen, limit, tail, starts, kept)
     if longest < 0:
         raise corrupt_offsets()
     return starts, kept, longest
 
 
-def choose_rows(axes: Sequence[Array], rows: Array) -> tuple[Array, list[Array]]:
-    """Where each innermost run of the chosen rows starts, and the new offsets of each axis."""
+def choose_rows(
+    axes: Sequence[Array | Runs], rows: Array, cuts: Sequence[tuple[Any, ...]] = ()
+) -> tuple[Array, list[Array]]:
+    """Where each innermost run of the chosen rows starts, and the new offsets of each axis.
+
+    `cuts` has the limit of each axis, and whether its tail is kept.
+    """
     starts = rows
     kept: list[Array] = []
-    for offsets in axes:
-        starts, new, _ = choose_runs(offsets, expand(starts, kept[-1]) if kept else rows)
+    for axis, offsets in enumerate(axes):
+        chosen = expand(starts, kept[-1]) if kept else rows
+        starts, new, _ = choose_runs(offsets, chosen, *(cuts[axis][:2] if cuts else ()))
         kept.append(new)
     return starts, kept
 
@@ -158,6 +171,12 @@ def host_words(values: Tensor) -> Array:
     return as_words(values.detach() if values.requires_grad else values).numpy()
 
 
+def host_array(values: Tensor) -> Array:
+    """A view of `values` in their own dtype, or as words if NumPy lacks that."""
+    words = host_words(values)
+    return words.view(TO_NUMPY.get(values.dtype, words.dtype))
+
+
 def in_parallel(
     work: Callable[..., bool], arguments: tuple[Any, ...], count: int, nbytes: int
 ) -> bool:
@@ -207,6 +226,28 @@ def place_words(
     if out.size and not in_parallel(buffers.copy_runs, arguments, len(offsets) - 1, out.nbytes):
         raise corrupt_offsets()
     return out
+
+
+def place_chunks(
+    source: Chunks,
+    starts: Array,
+    offsets: Array,
+    targets: Array | None,
+    shape: tuple[int, ...],
+    fill: Any = None,
+) -> Array:
+    """`place_words` for an array in pieces. With no gaps to fill, `fill` may be None."""
+    word = TO_NUMPY[_WORDS[source.dtype.itemsize]]
+    if len(source.arrays) == 1:
+        out = place_words(source.arrays[0].view(word), starts, offsets, targets, shape, fill)
+        return out.view(source.dtype)
+    targets = padded_starts([offsets], shape, ()) if targets is None else targets
+    out, fill = allocate(shape + source.dense, word, fill, real=0)
+    if fill is not None:
+        out.fill(fill)
+    if not source.copy(starts, offsets, targets, out.reshape(-1).view(np.uint8)):
+        raise corrupt_offsets()
+    return out.view(source.dtype)
 
 
 def gather_runs(values: Tensor, starts: Array, offsets: Array) -> Tensor:

@@ -12,11 +12,10 @@ from ..epochs.context import Context
 from ..epochs.indexed import Indexed, read_row
 from ..epochs.mixing import MixedRows, SameColumns, SeekingMix, spell_options
 from ..epochs.mixing_streams import StreamMix
-from ..epochs.planned import is_table
 from ..epochs.reading import is_endless
 from ..epochs.sources import known_length
 from ..errors import describe
-from ..tables.subsets import as_view
+from ..tables.base import store_of, table_like
 from .pipes import IterPipe, MapPipe, as_datapipe
 from .wrappers import as_reading
 
@@ -83,12 +82,12 @@ def _as_pipe(source: Any, number: int) -> Any:
 def _mix_rows(sources: list[Indexed], weights: list[float] | None, stop: Stop, seed: int) -> Any:
     sizes = [*map(len, sources)]
     rows = mixed_rows(sizes, quotas(sizes, weights, stop), Shuffler(seed))
-    tables = [as_view(source.dataset) for source in sources]
-    if all(map(is_table, tables)):
+    tables = [store for source in sources if (store := store_of(source.dataset)) is not None]
+    if len(tables) == len(sources):
         # A table of no rows may not know its columns, so it stands in with the others'.
         model = next((table for table in tables if len(table)), tables[0])
         first, *others = (table if len(table) else model.take(slice(0)) for table in tables)
-        return first._joined(*others).take(rows)
+        return table_like(sources[0].dataset, first.joined(*others).take(rows))
     columns = SameColumns()
     for number, source in enumerate(sources):
         if len(source):

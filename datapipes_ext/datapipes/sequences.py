@@ -6,10 +6,9 @@ from ..batching.packing import Overflow
 from ..epochs.in_order import InOrder
 from ..epochs.packing import IndexedPacking, PackingOptions
 from ..epochs.packing_pools import PooledPacking
-from ..epochs.planned import is_table
 from ..epochs.reading import Reading
 from ..epochs.sources import known_length
-from ..tables.subsets import as_view
+from ..tables.base import store_of
 
 
 class SequenceOptions(TypedDict, total=False):
@@ -24,7 +23,7 @@ class SequenceOptions(TypedDict, total=False):
 def packed(source: Reading, options: PackingOptions) -> Reading:
     """Plan whole epochs wherever the lengths can be known ahead, and else pack in pools."""
     if isinstance(source, InOrder) and known_length(source.rows) is not None:
-        if options.pool is None or is_table(as_view(source.rows.dataset)):
+        if options.pool is None or store_of(source.rows.dataset) is not None:
             return IndexedPacking(source.rows, options)
     elif options.pool is None and hasattr(source, "windows"):
         # Only now, since this needs pyarrow, which read_parquet has loaded by then.

@@ -20,7 +20,8 @@ from ..tables.parquet.cursors import read_all
 from ..tables.parquet.files import ParquetFiles
 from ..tables.parquet.finding import Paths
 from ..tables.parquet.schemas import SchemaLike
-from ..tables.table import ColumnStore
+from ..tables.store import Store
+from ..tables.table import BaseTable
 from ..tables.views.groups import group_numbers
 from ..tree import records
 from .pipes import IterPipe, PlanOptions, as_datapipe
@@ -34,7 +35,7 @@ _MISSING_METHODS = {
 }
 
 
-class Table(ColumnStore):
+class Table(BaseTable):
     """A map-style dataset of flat column buffers, with no Python object for each row.
 
     >>> table = Table.from_rows([{"items": [1, 2], "shop": "a"}, {"items": [3], "shop": "b"}])
@@ -156,7 +157,7 @@ class Table(ColumnStore):
         )
         table = cls._of(store_table(data, time_unit=time_unit), dataset.data.num_rows, rows)
         if dataset.cache_files:  # it pickles as the paths of its files
-            table._storage.recipe = Table._from_hugging_face, (dataset, time_unit)
+            table._store.storage.recipe = _hugging_face_store, (dataset, time_unit)
         return table
 
     @classmethod
@@ -217,7 +218,7 @@ class Table(ColumnStore):
         """
         groups = None
         if by is not None:
-            groups = group_numbers(self._named(by, "by"), self._stored_rows())
+            groups = group_numbers(self._named(by, "by"), self._store.stored_rows())
         return [
             self.take(rows) for rows in split_rows(len(self), fractions, groups, check_seed(seed))
         ]
@@ -240,6 +241,10 @@ class Table(ColumnStore):
                 [4, 5, 0, 0]])
         """
         return as_datapipe(self).pack_sequences(length, batch_size, **options)
+
+
+def _hugging_face_store(dataset: Any, time_unit: TimeUnit | None) -> Store:
+    return Table._from_hugging_face(dataset, time_unit)._store
 
 
 def _advice(data: Any) -> str:

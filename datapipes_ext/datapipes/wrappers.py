@@ -8,6 +8,7 @@ from torch.utils.data.datapipes import iter as torch_iter
 from torch.utils.data.datapipes import map as torch_map
 
 from .. import compat
+from ..containers.deferred import TakesDeferred
 from ..epochs.batches import Batch
 from ..epochs.in_order import InOrder
 from ..epochs.indexed import Batched, Indexed, Mapped, Wrapped
@@ -16,7 +17,7 @@ from ..epochs.sources import Stream
 from ..epochs.stages import Map
 from ..epochs.zipping import Zip
 from ..errors import describe
-from ..stages import PackNested, PadNested, ToDevice, ToMultiEmbedding
+from ..stages import PackNested, PadNested, ToDevice
 from .adapter import Adapter, ForeignRows
 from .front import IterFront, MapFront
 
@@ -79,8 +80,7 @@ def _adapted(pipe: Any) -> Reading | Indexed:
 
 def _is_our_stage(function: Any) -> bool:
     """Whether it draws no random numbers. A user's subclass may do anything."""
-    kinds = PadNested, PackNested, ToMultiEmbedding, ToDevice
-    is_stage = isinstance(function, kinds) or hasattr(function, "_takes_deferred")
+    is_stage = isinstance(function, TakesDeferred | ToDevice)
     return is_stage and type(function).__module__.partition(".")[0] == "datapipes_ext"
 
 

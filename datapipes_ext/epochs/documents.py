@@ -1,7 +1,7 @@
 """The documents that `pack_sequences` packs: measuring them, and fetching pieces of them."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -12,11 +12,9 @@ from ..batching.packing import Pieces
 from ..collate.batches import collate
 from ..collate.options import AS_IT_IS
 from ..containers.dtypes import Array
-from ..containers.packed import IntegerLists
 from ..containers.ragged import Ragged
 from ..errors import describe, listed, quote
 from ..sequences.token_fields import TOKEN_FIELDS
-from ..tables.columns.stored import at_rows
 from ..tables.rows import Rows, row_of
 from ..tree import records
 from .indexed import read_row
@@ -26,76 +24,31 @@ Path: TypeAlias = tuple[Any, ...]
 Columns: TypeAlias = dict[Any, Any]
 
 
-_TOKENS_AT_ONCE = 1 << 16  # so few that they stay in the processor's cache
-
-
 class Documents(Protocol):
     lengths: Array
 
     def fetch(self, pieces: Pieces, offsets: Array) -> Iterator[Any]:
-        """Columns, or a `TableRun`, for each run of `pieces` that `offsets` marks."""
-
-
-class _Block:
-    """The pieces of a few batches. Gathering their tokens together costs less for each batch."""
-
-    def __init__(self, stored: Columns, start: int, stop: int) -> None:
-        self.stored, self.start, self._rows = stored, start, np.arange(start, stop)
-        self._found: dict[Any, IntegerLists | None] = {}
-
-    def integer_lists(self, name: Any) -> IntegerLists | None:
-        if name not in self._found:
-            column = at_rows({name: self.stored[name]}, "select", self._rows)[name]
-            self._found[name] = IntegerLists.gathered(column)
-        return self._found[name]
-
-
-class TableRun:
-    """The pieces of one batch, from `start` to `stop` in a table of pieces."""
-
-    __slots__ = ("_block", "_start", "_stop")
-
-    def __init__(self, block: _Block, start: int, stop: int) -> None:
-        self._block, self._start, self._stop = block, start, stop
-
-    def columns(self) -> Columns:
-        return at_rows(self._block.stored, "take", np.arange(self._start, self._stop))
-
-    def named(self, names: Collection[Any]) -> Columns:
-        """Some of the columns, so that the text beside the tokens is never decoded."""
-        block, found = self._block, {}
-        for name, column in block.stored.items():
-            if name not in names:
-                continue
-            if lists := block.integer_lists(name):
-                found[name] = lists.part(self._start - block.start, self._stop - block.start)
-            else:
-                found |= at_rows({name: column}, "take", np.arange(self._start, self._stop))
-        return found
+        """Columns, or a `DeferredBatch`, for each run of `pieces` that `offsets` marks."""
 
 
 class TableDocuments:
     """The rows of a table, which is a part of a larger source if `numbers` says which."""
 
     def __init__(self, table: Any, by: Any, numbers: Array | None = None) -> None:
-        require_field(by, table.column_names)
+        require_field(by, table.columns)
         self.table = table
-        self.lengths = table._lengths(by)
+        self.lengths = table.lengths(by)
         if self.lengths is None:
             raise _not_tokens(by, "that column holds no lists")
-        self._parallel = table._parallel_to(by) if len(table.column_names) > 1 else [(by,)]
+        self._parallel = table.parallel_to(by) if len(table.columns) > 1 else [(by,)]
         for name in TOKEN_FIELDS:
-            if name in table.column_names and (name,) not in self._parallel:
-                _check_parallel(name, table._lengths(name), by, self.lengths, numbers)
+            if name in table.columns and (name,) not in self._parallel:
+                _check_parallel(name, table.lengths(name), by, self.lengths, numbers)
 
-    def fetch(self, pieces: Pieces, offsets: Array) -> Iterator[TableRun]:
-        stored, bounds = self.table._pieces(self._parallel, *pieces)._columns, offsets.tolist()
-        step = max(_TOKENS_AT_ONCE * (len(bounds) - 1) // int(pieces.sizes.sum()), 1)
-        for first in range(0, len(bounds) - 1, step):
-            some = bounds[first : first + step + 1]
-            block = _Block(stored, some[0], some[-1])
-            for start, stop in itertools.pairwise(some):
-                yield TableRun(block, start, stop)
+    def fetch(self, pieces: Pieces, offsets: Array) -> Iterator[Rows]:
+        store = self.table.pieces(self._parallel, *pieces)
+        for start, stop in itertools.pairwise(offsets.tolist()):
+            yield store.defer(np.arange(start, stop, dtype=np.int64))
 
 
 class RowDocuments:
@@ -217,7 +170,7 @@ def _cut(
 
 def documents_in(item: Any, by: Any) -> list[Any]:
     """The documents in an item of a stream, which is a document or a batch of them."""
-    if isinstance(item, Rows):
+    if isinstance(item, Rows) and item.packing is None:
         return list(item)
     item = gathered(item)
     if isinstance(item, Mapping) and _holds_documents(item.get(by)):

@@ -17,6 +17,8 @@ import numpy as np
 from torch import Tensor, strided
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, StackDataset, Subset, TensorDataset
 
+from ..tables.base import StoredDataset
+
 _ROWS = 16
 _FIELDS = 16
 _ENDS = 4  # how many values to take from each end of a row's sequence
@@ -67,8 +69,8 @@ def _sample(data: Any, depth: int) -> Any:
     datasets = sys.modules.get("datasets")
     if not depth:
         return None
-    if hasattr(type(data), "_fingerprint"):  # a Table
-        return data._fingerprint()
+    if isinstance(data, StoredDataset):
+        return data._store.fingerprint()
     if datasets and isinstance(data, datasets.Dataset):
         data = data.with_format("arrow")[_spread(len(data))[::3]].to_pylist() if len(data) else []
     if _is_frame(data):

@@ -16,15 +16,14 @@ from ..batching.packing import Overflow, Packer, Packing, Tally
 from ..batching.planner import round_up, split_to
 from ..checks import check_count, check_seed
 from ..containers.dtypes import Array
-from ..containers.packed import DeferredPacking
+from ..containers.packed import in_rows
 from ..containers.runs import expand, offsets_of
 from ..errors import describe, quote
-from ..tables.subsets import as_view
+from ..tables.base import store_of
 from .ahead import WORTH_A_THREAD, Ahead
 from .context import Context
 from .documents import Documents, RowDocuments, TableDocuments
 from .indexed import Indexed
-from .planned import is_table
 from .reading import Seeking
 
 Seeds: TypeAlias = tuple[int, ...] | None  # None for no shuffling
@@ -77,7 +76,7 @@ class PackingOptions:
 
     def batches(
         self, fetched: Iterator[Any], offsets: Array, starts: Array, stops: Array
-    ) -> Iterator[DeferredPacking]:
+    ) -> Iterator[Any]:
         """Divide the documents of each batch among the rows that `offsets` marks."""
         length, by = self.packer.length, self.by
         for some in _a_few_at_a_time(len(starts)):
@@ -86,7 +85,11 @@ class PackingOptions:
             for start, stop, second, last in zip(*(a.tolist() for a in bounds), strict=True):
                 rows = offsets[second - 1 : last + 1] - start
                 rows[0], rows[-1] = 0, stop - start  # a batch that was split may have part of a row
-                yield DeferredPacking(next(fetched), rows, length, by)
+                documents = next(fetched)
+                if type(documents) is dict:
+                    yield in_rows(documents, rows, length, by)
+                else:
+                    yield documents.packed(rows, length, by)
 
 
 def _a_few_at_a_time(count: int) -> Iterator[slice]:
@@ -197,7 +200,7 @@ class PlannedPacking(Seeking):
             return context.even_count(batches, pieces, shuffled=self.shuffles, drop_last=drop_last)
         return len(self._left(context, *self.options.batch_bounds(self._epoch(context).offsets))[0])
 
-    def read(self, context: Context) -> Iterator[DeferredPacking]:
+    def read(self, context: Context) -> Iterator[Any]:
         epoch = self._epoch(context)
         starts, stops = self._left(context, *self.options.batch_bounds(epoch.offsets))
         own = self._own(context, len(starts))
@@ -215,10 +218,10 @@ class IndexedPacking(PlannedPacking):
     """`pack_sequences` on a table or a map-style dataset."""
 
     def __init__(self, rows: Indexed, options: PackingOptions) -> None:
-        self.rows, view = rows, as_view(rows.dataset)
-        self._is_table = is_table(view)
+        self.rows, view = rows, store_of(rows.dataset)
+        self._is_table = view is not None
         self.documents: Documents = (
-            TableDocuments(view, options.by) if self._is_table else RowDocuments(rows, options.by)
+            TableDocuments(view, options.by) if view is not None else RowDocuments(rows, options.by)
         )
         super().__init__(options, self.documents.lengths, shuffles=options.shuffle)
         self.runs_user_code = not self._is_table and any(x.runs_user_code for x in rows.walk())

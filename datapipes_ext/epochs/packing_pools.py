@@ -8,7 +8,6 @@ import numpy as np
 
 from ..batching.orders import Shuffler
 from ..batching.packing import Packing, Pieces, Tally
-from ..containers.packed import DeferredPacking
 from .context import Context
 from .documents import RowDocuments, documents_in
 from .marked import Marked, can_mark
@@ -51,7 +50,7 @@ class PooledPacking(Stage):
                     break
         return rows
 
-    def read(self, context: Context) -> Iterator[DeferredPacking]:
+    def read(self, context: Context) -> Iterator[Any]:
         own = {} if context.bookmark is None else context.bookmark
         items = Marked(self.source, context.uneven(), own.get("place"))
         # Documents are numbered through the stream, and a pool is known by its first.

@@ -12,13 +12,12 @@ import pyarrow.compute as pc
 from ..batching.planner import fixed_offsets
 from ..containers.dtypes import Array
 from ..errors import listed, quote
-from ..tables.columns.blocks import reordered
-from ..tables.columns.storing import store_table
+from ..tables.columns.storing import reordered, store_table
 from ..tables.columns.times import TimeUnit
 from ..tables.parquet.cursors import Pass, read_in_order
 from ..tables.parquet.files import ParquetFiles
 from ..tables.rows import Rows
-from ..tables.table import ColumnStore
+from ..tables.store import Store
 from .context import Context
 from .ranges import Deal, Ranges
 from .reading import Seeking
@@ -147,15 +146,15 @@ class ParquetReading(Seeking):
                 store, order = self.store(table, order[: offsets[-1]]), np.arange(offsets[-1])
             del table
             for start, stop in itertools.pairwise(offsets):
-                yield store._defer(order[start:stop])
+                yield store.defer(order[start:stop])
             del store  # before the next window is read
 
-    def store(self, table: pa.Table, order: Array | None = None) -> ColumnStore:
+    def store(self, table: pa.Table, order: Array | None = None) -> Store:
         """A window's rows as a table of ours, in the given order."""
         columns = store_table(table, self.files.nullable, join=True, time_unit=self.time_unit)
         if order is None:
-            return ColumnStore._of(columns, table.num_rows)
-        return ColumnStore._of(reordered(columns, order), len(order))
+            return Store(columns, table.num_rows)
+        return Store(reordered(columns, order), len(order))
 
     def windows(self, seeds: tuple[int, ...] | None) -> list[Window]:
         """An epoch's windows, whoever reads them. No seeds means file order."""

@@ -13,23 +13,18 @@ from ..collate.inputs.forms import Samples
 from ..collate.sizes import By, Extents, as_extents, measure_rows, names_in
 from ..containers.dtypes import Array
 from ..errors import describe
-from ..tables.subsets import as_view
+from ..tables.base import StoredDataset, store_of
 from .ahead import WORTH_A_THREAD, Ahead
 from .context import Context
 from .indexed import Indexed, read_in_order
 from .reading import Reading, Seeking, gathered
 
 
-def is_table(source: Any) -> bool:
-    """Whether `source` is a `Table` as it comes. Importing that class would load pyarrow."""
-    return hasattr(type(source), "_gathers_columns") and bool(source._gathers_columns)
-
-
-def _measure(source: Any, by: By) -> Extents:
+def _measure(source: Any, store: Any, by: By) -> Extents:
     if not (by is None or callable(by) or names_in(by)):
         return {(): as_extents(by, len(source))}
-    if is_table(source) and not callable(by):
-        return source._extents(names_in(by))  # type: ignore[no-any-return]
+    if store is not None and not callable(by):
+        return store.extents(names_in(by))  # type: ignore[no-any-return]
     return measure_rows(read_in_order(source), by)
 
 
@@ -53,11 +48,15 @@ class PlannedIndices(Seeking):
                 f"Planning batches needs rows by index, got {describe(given)}. "
                 "For a stream, use bucket_by_size."
             )
-        self.rows, self.data, self.size = rows, as_view(given), len(given)
+        self.rows, self.data, self.size = rows, given, len(given)
+        self.store = store_of(given)
         self.limits, self.sizing, self.groups = limits, sizing, by is not None
         self.shuffles, self.seed, self.drop_last = bool(shuffle), check_seed(seed), bool(drop_last)
-        self.extents = {} if by is None and limits.max_cells is None else _measure(self.data, by)
-        self._selection = given._signature if is_table(given) else ""
+        self.extents = (
+            {} if by is None and limits.max_cells is None else _measure(given, self.store, by)
+        )
+        store = self.store if isinstance(given, StoredDataset) else None
+        self._selection = "" if store is None else store.signature
         self._planners: dict[int, Planner] = {}
         self._latest: tuple[Any, Plan] | None = None
         self._ahead: Ahead[Plan] = Ahead()
@@ -153,12 +152,12 @@ class SampleBatches(PlannedIndices):
 
     @functools.cached_property
     def _is_table(self) -> bool:
-        return is_table(self.data)
+        return self.store is not None
 
     def _fetch(self, rows: Array) -> Any:
         data = self.data
-        if self._is_table:
-            return data._defer(rows)
+        if self.store is not None:
+            return self.store.defer(rows)
         if callable(getattr(type(data), "__getitems__", None)):
             batch = data.__getitems__(rows.tolist())
             return Samples(batch) if type(batch) is list else gathered(batch)

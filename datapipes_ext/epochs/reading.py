@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..batching.sizing import SizeRule
-from ..containers.selection import DeferredBatch
+from ..containers.deferred import DeferredBatch
 from .context import Context
 
 ENDLESS = 2**62

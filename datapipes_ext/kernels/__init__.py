@@ -3,11 +3,11 @@
 import functools
 import warnings
 
-from . import batching, buffers, lists, nested, reductions, sequences
+from . import batching, buffers, gather, lists, nested, reductions, sequences
 
 COMPILED: bool = not any(
     str(module.__file__).endswith(".py")
-    for module in (batching, buffers, lists, nested, reductions, sequences)
+    for module in (batching, buffers, gather, lists, nested, reductions, sequences)
 )
 
 

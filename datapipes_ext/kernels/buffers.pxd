@@ -8,21 +8,8 @@ ctypedef fused word:
     uint8_t
     double complex
 
-ctypedef fused offset:
-    int64_t
-    int32_t
-
 @cython.locals(count=Py_ssize_t, index=Py_ssize_t, longest=int64_t)
 cpdef int64_t longest_run(const int64_t[::1] offsets, int64_t total) except -2
-
-@cython.locals(
-    count=Py_ssize_t, runs=Py_ssize_t, index=Py_ssize_t, run=int64_t, start=int64_t,
-    stop=int64_t, length=int64_t, total=int64_t, longest=int64_t,
-)
-cpdef int64_t select_runs(
-    const offset[::1] offsets, const int64_t[::1] chosen, int64_t limit, bint tail,
-    int64_t[::1] starts, int64_t[::1] kept,
-) except -2
 
 @cython.locals(
     count=Py_ssize_t, size=Py_ssize_t, index=Py_ssize_t, cell=int64_t, start=int64_t,

@@ -31,43 +31,6 @@ def longest_run(offsets: NDArray[Any], total: int) -> int:
     return longest
 
 
-def select_runs(
-    offsets: NDArray[Any],
-    chosen: NDArray[Any],
-    limit: int,
-    tail: bool,
-    starts: NDArray[Any],
-    kept: NDArray[Any],
-) -> int:
-    """Write the starts and offsets of the chosen runs, each cut to `limit` items.
-
-    Returns the longest of them, or -1 at a bad run.
-    """
-    count = len(chosen)
-    runs = len(offsets) - 1
-    if len(starts) != count or len(kept) != count + 1:
-        return -1
-    total = longest = 0
-    kept[0] = 0
-    with nogil(True):
-        for index in range(count):
-            run = chosen[index]
-            if run < 0 or run >= runs:
-                return -1
-            start = offsets[run]
-            stop = offsets[run + 1]
-            if start < 0 or stop < start:
-                return -1
-            length = min(stop - start, limit)
-            starts[index] = stop - length if tail else start
-            total += length
-            if total < 0:
-                return -1
-            kept[index + 1] = total
-            longest = max(longest, length)
-    return longest
-
-
 def expand_runs(starts: NDArray[Any], offsets: NDArray[Any], scale: int, out: NDArray[Any]) -> bool:
     """Write each item's position times `scale`, given where its run starts; false at a bad run."""
     count = len(starts)

@@ -146,7 +146,7 @@ def split_numbers(values: NDArray[Any], offsets: NDArray[Any]) -> list[list[Any]
 def measure_blocks(
     blocks: list[Any], offsets: NDArray[Any], cls: Any, dtype: Any, rank: int, length_of: Any
 ) -> tuple[list[Any], list[int], int] | None:
-    """Write the offsets of the first axis of `blocks`, which are arrays, None or empty lists.
+    """Write the offsets of the first axis of `blocks`, which are arrays, None or empty rows.
 
     Returns the arrays that have a length, the longest size on each axis (-1 if none shows it), and
     how many axes come before those on which all agree. It returns None at an array of another
@@ -162,7 +162,7 @@ def measure_blocks(
     offsets[0] = 0
     for block in blocks:
         length = 0
-        if block is not None and (type(block) is not list or block):
+        if block is not None and (type(block) not in (list, tuple, range) or block):
             if cls is not None and (type(block) is not cls or not _has_dtype(block, dtype)):
                 return None
             if length_of is not None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..checks import check_count, explained, integer
 from ..collate.labels import IGNORED, warn_if_none
 from ..collate.meanings import filler_of
+from ..containers.deferred import TakesDeferred
 from ..containers.placement import move
 from ..containers.ragged import Ragged
 from ..errors import describe, listed, quote
@@ -34,7 +35,7 @@ class JoinOptions(TypedDict, total=False):
     per_token: Iterable[Any]
 
 
-class JoinSequences:
+class JoinSequences(TakesDeferred):
     """`join_sequences` with its options fixed. It is a `collate_fn` that needs no padding.
 
     >>> rows = [{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}]
@@ -44,8 +45,6 @@ class JoinSequences:
 
     The arguments are those of `join_sequences`. The stage does not keep the model.
     """
-
-    _takes_deferred = True
 
     def __init__(
         self,

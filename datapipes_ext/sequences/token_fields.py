@@ -11,12 +11,12 @@ from ..collate.batches import collate
 from ..collate.labels import IGNORED, LOSS_MASKS, masked
 from ..collate.options import AS_IT_IS
 from ..compat import assert_on_device
-from ..containers.dtypes import Array
-from ..containers.packed import INTEGERS, DeferredPacking, IntegerLists, PackedBatch
+from ..containers.deferred import DeferredBatch, Selection
+from ..containers.dtypes import INTEGER, TO_NUMPY, Array, category
+from ..containers.packed import PackedBatch
 from ..containers.placement import move
 from ..containers.ragged import Ragged
 from ..containers.runs import lengths_of, offsets_of, take
-from ..containers.selection import DeferredBatch
 from ..errors import describe, listed, quote, spell
 from ..tree import records
 from .segments import Values
@@ -26,6 +26,7 @@ TOKENS = "input_ids"
 TOKEN_FIELDS = ("labels", "shift_labels", "token_type_ids", "attention_mask", *LOSS_MASKS)
 KNOWN_FIELDS = frozenset({TOKENS, *TOKEN_FIELDS, "seq_lengths", "position_ids"})
 
+_INTEGERS = frozenset(dtype for dtype in TO_NUMPY if category(dtype) <= INTEGER)
 _CPU = torch.device("cpu")
 _PADDED_ON_DEVICE = (
     "attention_mask marks padding inside the documents. Tokenize without padding, or call "
@@ -262,8 +263,11 @@ def _ndim(column: Any) -> int:
 
 def _flat(column: Any, depth: int, name: Any) -> tuple[list[Array], Values] | None:
     """A column's offsets and values, if it has `depth` ragged axes. Given a name, nulls raise."""
-    if type(column) is IntegerLists:
-        return ([column.offsets], column.values) if depth == 1 else None
+    if type(column) is Selection:
+        if column.depth == depth and column.dtype in _INTEGERS and column.source.nulls is None:
+            array, axes, _ = column.arrays()  # arrays cost far less to handle than tensors
+            return axes, array
+        column = column.gather()
     if isinstance(column, Tensor) and column.ndim:
         column = Ragged._from_arrays(column, [])
     if type(column) is not Ragged:
@@ -279,13 +283,13 @@ def _flat(column: Any, depth: int, name: Any) -> tuple[list[Array], Values] | No
             "pack_nested(fill_null=...)."
         )
     values = column.values
-    is_array = values.is_cpu and values.dtype in INTEGERS
+    is_array = values.is_cpu and values.dtype in _INTEGERS
     return column._offsets.arrays(), values.numpy() if is_array else values
 
 
 def _is_packed(batch: Any) -> bool:
     if isinstance(batch, DeferredBatch):
-        return type(batch) is DeferredPacking
+        return batch.packing is not None
     if type(batch) is PackedBatch:
         return True
     tokens = batch.get(TOKENS) if isinstance(batch, Mapping) else None
@@ -296,9 +300,9 @@ def _read(
     batch: Any, wanted: Collection[Any]
 ) -> tuple[Mapping[Any, Any], Array | None, int | None]:
     """The wanted columns, the rows if the columns do not show them, and the length of a row."""
-    if type(batch) is DeferredPacking and batch.by == TOKENS:
-        return batch.of_documents(wanted), batch.rows, batch.length
     if isinstance(batch, DeferredBatch):
+        if (packing := batch.packing) and packing.by == TOKENS:
+            return batch.selections(wanted), packing.rows, packing.length
         batch = batch.columns()
     if type(batch) is not PackedBatch:
         return _columns(batch, wanted), None, None

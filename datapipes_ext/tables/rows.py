@@ -1,16 +1,17 @@
 """A batch of columns that can pass for the list of rows that a `collate_fn` expects."""
 
 import operator
-from collections.abc import Iterator, MutableSequence, Sequence
+from collections.abc import Collection, Iterator, MutableSequence, Sequence
 from typing import Any
 
 from ..collate.batches import collate
 from ..collate.inputs.struct_lists import Records
 from ..collate.options import AS_IT_IS
 from ..compat import default_collate_fn_map
+from ..containers.deferred import DeferredBatch, gather_all
 from ..containers.dtypes import Array
-from ..containers.selection import DeferredBatch
-from .columns.stored import at_rows
+from ..containers.packed import in_rows
+from .columns.stored import Columns, at_rows
 
 
 def row_of(batch: dict[Any, Any], row: int) -> dict[Any, Any]:
@@ -40,36 +41,41 @@ class Row(dict[Any, Any]):
 class Rows(DeferredBatch, MutableSequence[Any]):
     """Our stages and `default_collate` take the columns; other code gets a list of rows."""
 
-    def __init__(self, stored: dict[Any, Any], rows: Array) -> None:
-        self._stored = stored
-        self._rows = rows
-        self._columns: dict[Any, Any] | None = None
-        self._first: tuple[Row, list[Any]] | None = None  # and what was in it
-        self._list: list[Any] | None = None
+    _columns: dict[Any, Any] | None = None
+    _first: tuple[Row, list[Any]] | None = None  # and what was in it
+    _list: list[Any] | None = None
+
+    def __init__(self, stored: Columns, rows: Array) -> None:
+        self.stored, self.rows = stored, rows
 
     def columns(self) -> Any:
         if self._list is not None or (self._first and not _is_unchanged(*self._first)):
             return self._as_list()  # a collate_fn may have edited the rows
-        return self._gathered()
+        columns = self._gathered()
+        return columns if self.packing is None else in_rows(columns, *self.packing)
 
-    def selections(self) -> Any:
-        untouched = self._columns is None
-        return at_rows(self._stored, "select", self._rows) if untouched else self.columns()
+    def selections(self, names: Collection[Any] | None = None) -> Any:
+        if self._columns is not None and self.packing is None:
+            return self.columns()
+        stored = self.stored
+        if names is not None:
+            stored = {name: column for name, column in stored.items() if name in names}
+        return at_rows(stored, "select", self.rows)
 
     def _gathered(self) -> dict[Any, Any]:
         if self._columns is None:
-            self._columns = at_rows(self._stored, "hand_out", self._rows)
+            self._columns = gather_all(at_rows(self.stored, "select", self.rows))
         return self._columns
 
     def _as_list(self) -> list[Any]:
         if self._list is None:
-            self._list = _rows_of(self._gathered(), len(self._rows), Row)
+            self._list = _rows_of(self._gathered(), len(self.rows), Row)
             if self._first is not None:
                 self._list[0] = self._first[0]
         return self._list
 
     def __len__(self) -> int:
-        return len(self._rows if self._list is None else self._list)
+        return len(self.rows if self._list is None else self._list)
 
     def __getitem__(self, index: Any) -> Any:
         # default_collate looks at the first row, which must not cost all of them.
@@ -96,7 +102,8 @@ class Rows(DeferredBatch, MutableSequence[Any]):
         self._as_list().sort(**options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return list, (self._as_list(),)  # never the whole table
+        # Never the whole table.
+        return (list, (self._as_list(),)) if self.packing is None else self.columns().__reduce__()
 
 
 def _contents(value: Any) -> list[Any]:

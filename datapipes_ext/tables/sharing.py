@@ -18,7 +18,7 @@ def is_spawning() -> bool:
 class Storage:
     """The columns that a table and its views have in common, so that workers map them once.
 
-    Columns that lie in files already have a `recipe`: a function that gives a table of them, and
+    Columns that lie in files already have a `recipe`: a function that gives a store of them, and
     its arguments. A spawned worker follows that instead.
     """
 
@@ -39,8 +39,8 @@ class Storage:
         return Storage, (self._shared,)
 
 
-def _follow(make_table: Callable[..., Any], arguments: Any) -> Any:
-    return make_table(*arguments)._storage
+def _follow(make_store: Callable[..., Any], arguments: Any) -> Any:
+    return make_store(*arguments).storage
 
 
 class Shared:

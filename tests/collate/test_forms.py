@@ -126,7 +126,7 @@ def forms_of(column, kind):
     yield table
     yield table.to_pandas()
     yield dx.Table.from_arrow(table)[:]
-    if None not in column:
+    if "None" not in repr(column):
         yield dx.pack_nested({"x": column})
 
 
@@ -136,7 +136,8 @@ def forms_of(column, kind):
         ([[1], []], pa.list_(pa.int64()), {"padding": {"x": NAN}}, torch.tensor([[1], [NAN]])),
         ([[], []], pa.list_(pa.int64()), {"ndim": 3}, torch.zeros(2, 0, 0, dtype=torch.int64)),
         ([0.5, None], pa.float32(), {"fill_null": -1}, torch.tensor([0.5, -1])),
-        ([[0.5, NAN]], pa.list_(pa.float32()), {"fill_null": -1}, torch.tensor([[0.5, NAN]])),
+        ([[0.5, NAN]], pa.list_(pa.float32()), {}, torch.tensor([[0.5, NAN]])),
+        ([[0.5, None]], pa.list_(pa.float32()), {"fill_null": -1}, torch.tensor([[0.5, -1]])),
     ],
 )
 def test_awkward_options_give_one_result_in_every_form(column, kind, options, expected):

@@ -1,4 +1,4 @@
-"""Fields with a known meaning, and fields that are parallel to one another."""
+"""Fields with a known meaning, and which fields belong together."""
 
 import datetime
 import math
@@ -148,7 +148,7 @@ def test_the_mask_follows_its_ids(pad, options, ids):
 
 
 @pytest.mark.parametrize("options", [{"side": "left"}, {"max_length": 2}], ids=str)
-def test_parallel_labels_never_come_apart_from_their_ids(pad, options):
+def test_labels_never_come_apart_from_their_ids(pad, options):
     ((name, value),) = options.items()
     with pytest.raises(ValueError, match=r'"labels" and field "input_ids".*line up'):
         pad(TOKENS, **{name: {"input_ids": value}})
@@ -158,18 +158,83 @@ def test_parallel_labels_never_come_apart_from_their_ids(pad, options):
     assert apart["labels"] == pad(TOKENS)["labels"]
 
 
-def test_the_guard_on_parallel_fields_lets_innocent_batches_pass(pad):
-    assert pad(TOKENS, max_length={"input_ids": 3}) == pad(TOKENS)
-    assert pad(TOKENS[:1], side={"input_ids": "left"}) == pad(TOKENS[:1])
-    targets = plus(TOKENS, labels=[[1], [2, 3]])
-    assert pad(targets, side={"input_ids": "left"})["labels"] == [[1, -100], [2, 3]]
-    assert pad(targets, max_length={"input_ids": 1})["labels"] == [[1, -100], [2, 3]]
+@pytest.mark.parametrize("name", ["labels", "span_mask", "global_attention_mask"])
+@pytest.mark.parametrize("options", [{"side": "left"}, {"max_length": 9}], ids=str)
+def test_a_dict_that_leaves_out_labels_or_a_mask_raises_whatever_their_lengths(pad, name, options):
+    rows = [{"input_ids": [1, 2], name: [1]}]
+    ((option, value),) = options.items()
+    with pytest.raises(ValueError, match=f'{option} names "input_ids" and leaves out "{name}"'):
+        pad(rows, **{option: {"input_ids": value}})
+    assert pad(rows, **{option: {"input_ids": value, name: None}}) == pad(rows)
 
 
-def test_only_parallel_labels_take_the_size_of_their_ids(pad):
-    options = {"multiple_of": {"input_ids": 4}}
+def test_each_option_must_name_the_labels(pad):
+    with pytest.raises(ValueError, match="keep names"):
+        pad(TOKENS, max_length=2, keep={"input_ids": "tail"})
+    with pytest.raises(ValueError, match="max_length names"):
+        pad(TOKENS, max_length={"input_ids": 2}, side={"labels": "left"})
+
+
+def test_the_guard_on_labels_and_masks_lets_correct_programs_pass(pad):
+    left = {"side": {"input_ids": "left"}}
+    assert pad(TOKENS, side={"input_ids": "right"}, keep={"input_ids": "tail"}) == pad(TOKENS)
+    assert [*map(len, pad(TOKENS, how={"labels": "list"}, **left)["labels"])] == [3, 1]
+    cut = {"max_length": {"input_ids": 2, "labels": None}, "keep": {"input_ids": "tail"}}
+    assert pad(TOKENS, **cut)["labels"] == pad(TOKENS)["labels"]
+    others = {"labels": [0, 1], "pixel_mask": [[[1]], [[1]]], "tags": [[1, 2, 3], [4]]}
+    others |= {f"decoder_{name}": [[1, 1], [1]] for name in ("input_ids", "attention_mask")}
+    batch = pad(plus(TOKENS, decoder_span_mask=[[1, 1], [1]], **others), **left)
+    assert (batch["tags"][1], batch["decoder_span_mask"][1]) == ([4, 0, 0], [1, 0])
+
+
+def test_fields_whose_lengths_happen_to_agree_do_not_belong_together(pad):
+    rows = [{"prompt": [1, 2], "target": [3, 4]}, {"prompt": [5], "target": [6]}]
+    assert pad(rows, side={"prompt": "left"}) == {
+        "prompt": [[1, 2], [0, 5]],
+        "target": [[3, 4], [6, 0]],
+    }
+
+
+def test_a_plain_size_applies_to_every_list(pad):
+    rows = [{"a": [1, 2, 3], "b": [4]}, {"a": [5], "b": [6, 7, 8, 9]}]
+    assert pad(rows, max_length=2, multiple_of=3) == {
+        "a": [[1, 2, 0], [5, 0, 0]],
+        "b": [[4, 0, 0], [6, 7, 0]],
+    }
+
+
+@pytest.mark.parametrize(
+    "options", [{"multiple_of": {"input_ids": 4}}, {"length": {"input_ids": 4}}], ids=str
+)
+def test_labels_are_at_least_as_wide_as_the_size_of_their_ids(pad, options):
     assert pad(TOKENS, **options)["labels"] == [[5, 6, 7, -100], [8, -100, -100, -100]]
-    assert pad(plus(TOKENS, labels=[[1], [2, 3]]), **options)["labels"] == [[1, -100], [2, 3]]
+    assert pad(plus(TOKENS, labels=[[1] * 5] * 2), **options)["labels"] == [[1] * 5] * 2
+
+
+def test_another_mask_of_multiple_choice_is_cut_on_its_tokens(pad):
+    rows = [row | {"span_mask": row["attention_mask"]} for row in CHOICES]
+    batch = pad(rows, max_length=2, side="left")
+    assert batch["span_mask"] == batch["attention_mask"]
+
+
+@pytest.mark.parametrize("form", ["lists", "columns", "arrow", "pandas", "packed", "table"])
+def test_the_fields_of_a_list_of_records_stay_together(form):
+    events = [{"item": n, "kind": str(n), "tags": [n, n], "by": {"id": n}} for n in (1, 2, 3)]
+    data = FORMS[form]([{"events": events}, {"events": events[:1]}])
+    options = {
+        "max_length": {"item": 2, "tags": (None, 1)},
+        "keep": {"item": "tail"},
+        "side": {"by": {"id": "left"}},
+    }
+    batch = dx.pad_nested(data, **{name: {"events": value} for name, value in options.items()})
+    assert listed(batch["events"]) == {
+        "item": [[2, 3], [0, 1]],
+        "kind": [["2", "3"], ["1"]],
+        "tags": [[[2], [3]], [[0], [1]]],
+        "by": {"id": [[2, 3], [0, 1]]},
+    }
+    apart = dx.pad_nested(data, max_length={"events": {"item": 1, "kind": None}})["events"]
+    assert (apart["by"]["id"].tolist(), apart["kind"][0]) == ([[1], [1]], ["1", "2", "3"])
 
 
 def test_multiple_choice_gains_no_choices(pad):
@@ -192,13 +257,13 @@ DAY = datetime.datetime(2020, 1, 1)
 
 @pytest.mark.parametrize("item", ["word", DAY, {"kind": "click"}], ids=str)
 @pytest.mark.parametrize("form", ["lists", "columns", "arrow", "pandas", "packed", "table"])
-def test_a_plain_cut_applies_to_parallel_objects(form, item):
+def test_a_plain_cut_applies_to_lists_of_objects(form, item):
     rows = plus(TOKENS, parallel=[[item] * 3, [item]], other=[[item], [item] * 3], id=["abc", "d"])
     batch = dx.pad_nested(FORMS[form](rows), max_length=2, keep="tail")
     assert batch["parallel"] == [[item] * 2, [item]]
-    assert (batch["other"], batch["id"]) == ([[item], [item] * 3], ["abc", "d"])
-    with pytest.raises(ValueError, match=r'"parallel".*line up'):
-        dx.pad_nested(FORMS[form](rows), max_length={"input_ids": 2, "labels": 2})
+    assert (batch["other"], batch["id"]) == ([[item], [item] * 2], ["abc", "d"])
+    batch = dx.pad_nested(FORMS[form](rows), max_length={"input_ids": 2, "labels": 2})
+    assert batch["parallel"] == [[item] * 3, [item]]
 
 
 @pytest.mark.parametrize(
@@ -249,7 +314,7 @@ class TestForTokenizer:
         assert {value.dtype for value in batch.values()} == {torch.int64}
 
     @pytest.mark.parametrize("form", FORMS)
-    def test_a_plain_size_is_for_the_tokens_and_what_is_parallel_to_them(self, form):
+    def test_a_plain_size_leaves_scores_for_classes_and_images_alone(self, form):
         rows = plus(TOKENS, labels=[[1.0, 0, 1], [0.0, 0, 1]], weights=[[1.0, 2, 3], [4.0]])
         collate = dx.PadNested.for_tokenizer(self.tokenizer, max_length=2, multiple_of=4)
         batch = listed(collate(FORMS[form](rows)))

@@ -121,9 +121,10 @@ def test_a_column_whose_type_is_not_numbers_stays_a_list(column, expected):
         assert type(result) is list and result == expected
 
 
-def test_a_fixed_size_list_gets_a_mask_too():
+def test_a_fixed_size_list_gets_a_mask_if_it_is_named():
     table = pa.table({"ids": pa.array([[1, 2]], pa.list_(pa.int8(), 2))})
-    assert dx.pad_nested(table, mask="mask")["mask"].tolist() == [[True, True]]
+    assert list(dx.pad_nested(table, mask="mask")) == ["ids"]
+    assert dx.pad_nested(table, mask={"ids": "mask"})["mask"].tolist() == [[True, True]]
 
 
 def test_a_generator_of_text_is_not_lost():
@@ -132,8 +133,9 @@ def test_a_generator_of_text_is_not_lost():
 
 def test_finished_columns_pass_through_unless_named():
     batch = {"x": torch.ones(1, 3), "m": dx.to_multi_embedding([[1.0]]), "name": "train"}
-    passed = dx.pad_nested(batch, max_length=1, dtype=torch.half, mask=True)
+    passed = dx.pad_nested(batch, max_length=1, dtype=torch.int8, mask=True, side="left")
     assert all(passed[key] is batch[key] for key in batch)
+    assert dx.pad_nested(batch, dtype=torch.half)["x"].dtype == torch.half
     assert dx.pad_nested(batch, max_length={"x": 2})["x"].shape == (1, 2)
     assert dx.pad_nested(batch, device="meta")["x"].is_meta
 
@@ -170,16 +172,6 @@ def test_single_numbers_are_never_padded():
 @pytest.mark.parametrize(
     ("data", "options", "error", "message"),
     [
-        (ROWS, {"max_length": 2}, ValueError, r'"vector".*dict form'),
-        (ROWS, {"max_length": 1}, ValueError, "dict form"),
-        (
-            [{"a": [1], "b": torch.ones(1, 8)}],
-            {"max_length": (None, 4)},
-            ValueError,
-            r"\(None, 4\)",
-        ),
-        (ROWS, {"length": 8}, ValueError, "dict form"),
-        (ROWS, {"multiple_of": 8}, ValueError, "dict form"),
         (ROWS, {"padding": math.nan}, ValueError, r'field "ids".*padding=\{"ids": ...\}'),
         (ROWS, {"padding": {"lables": 1}}, ValueError, '"lables".*"labels"'),
         (ROWS, {"padding": {"text": 1}}, TypeError, r'batch\[0\]\["text"\]'),

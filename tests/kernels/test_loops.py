@@ -3,6 +3,7 @@
 import importlib.util
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -30,6 +31,7 @@ def from_source(name):
 both_lists = pytest.mark.parametrize("lists", [kernels.lists, from_source("lists")])
 both_nested = pytest.mark.parametrize("nested", [kernels.nested, from_source("nested")])
 both_buffers = pytest.mark.parametrize("buffers", [kernels.buffers, from_source("buffers")])
+both_gather = pytest.mark.parametrize("gather", [kernels.gather, from_source("gather")])
 WILD = st.integers(-2, 12) | st.sampled_from([-(2**63), -(2**62), 2**62, 2**63 - 1])
 
 
@@ -167,9 +169,6 @@ def test_index_loops_are_right_or_refuse(buffers, count, data):
     lengths = np.diff(offsets.astype(object)).tolist()
     valid = offsets[0] == 0 and min(lengths) >= 0
     assert buffers.longest_run(offsets, offsets[-1]) == (max(lengths) if valid else -1)
-    begins, kept = np.empty(count, np.int64), np.empty(count + 1, np.int64)
-    if buffers.select_runs(offsets, chosen, 2, False, begins, kept) >= 0:
-        assert np.diff(kept).tolist() == [min(lengths[run], 2) for run in chosen]
     out = np.empty(data.draw(st.integers(0, 6)), np.int64)
     if buffers.expand_runs(starts, offsets, 1, out):
         assert len(out) == np.diff(offsets).sum()
@@ -204,15 +203,63 @@ def test_corrupt_arrow_offsets_raise(offsets, validity):
         dx.pad_nested(corrupt)
 
 
-@pytest.mark.parametrize("batching", [kernels.batching, from_source("batching")])
+@both_gather
+@given(st.integers(0, 3), st.integers(1, 2), st.booleans(), st.data())
+def test_runs_in_pieces_are_chosen_rightly_or_refused(gather, count, pieces, tail, data):
+    small = st.lists(st.integers(-1, 6), min_size=3, max_size=3).map(sorted)
+    arrays = [data.draw(small.map(np.int32) | wild(3)) for _ in range(pieces)]
+    chosen = data.draw(
+        wild(count) | st.permutations(range(4)).map(lambda rows: array(rows[:count]))
+    )
+    starts, kept = np.empty(count, np.int64), np.empty(count + 1, np.int64)
+    try:
+        runs = gather.Runs(arrays)
+    except ValueError:
+        assert any(not 0 <= own[0] <= own[-1] < 2**56 for own in arrays)
+        return
+    if runs.choose(chosen, 2, tail, starts, kept) >= 0:
+        first = arrays[0].tolist()
+        for run, start, length in zip(
+            *(a.tolist() for a in (chosen, starts, np.diff(kept))), strict=True
+        ):
+            own = arrays[run // 2].tolist()
+            begin, end = own[run % 2 :][:2]
+            assert length == min(end - begin, 2)
+            before = (first[-1] - first[0]) * (run // 2) - own[0]
+            assert start == before + (end - length if tail else begin)
+
+
+@both_gather
 @given(st.integers(0, 3), st.data())
-def test_copy_from_chunks_copies_rightly_or_refuses(batching, count, data):
-    pieces = [np.arange(6, dtype=np.uint8), np.arange(10, 14, dtype=np.uint8)]
+def test_chunks_are_copied_rightly_or_refused(gather, count, data):
+    pieces = [np.arange(3, dtype=np.int16), np.arange(10, 12, dtype=np.int16)]
     small = st.lists(st.integers(-1, 4), min_size=count, max_size=count).map(array)
     starts, lengths, targets = (data.draw(small | wild(count)) for _ in range(3))
-    chunks, offsets = [*map(batching.Chunk, pieces)], np.cumsum([0, *lengths])
-    out, expected = np.zeros((2, 12), np.uint8)
-    if batching.copy_from_chunks(chunks, array([0, 3, 5]), starts, offsets, out, targets, 2):
-        for start, length, target in zip(2 * starts, 2 * lengths, 2 * targets, strict=True):
+    out, expected = np.zeros((2, 6), np.int16)
+    if gather.Chunks(pieces).copy(starts, np.cumsum([0, *lengths]), targets, out.view(np.uint8)):
+        for start, length, target in zip(starts, lengths, targets, strict=True):
             expected[target : target + length] = np.concatenate(pieces)[start : start + length]
         assert out.tolist() == expected.tolist()
+
+
+@both_gather
+@given(strategies.nested(st.integers(1, 9), 1), st.booleans(), st.booleans(), st.data())
+def test_one_call_pads_all_columns_as_the_reference_does(gather, lists, tail, left, data):
+    lists = [[1], *lists]
+    parts = [lists[:1], lists[1:]]
+    values = gather.Chunks([array([item for row in part for item in row]) for part in parts])
+    runs = gather.Runs([np.cumsum([5, *map(len, part)]) for part in parts])
+    counts = gather.Chunks([array([*map(len, part)]) for part in parts])
+    rows = array(data.draw(st.lists(st.integers(0, len(lists) - 1), max_size=5)))
+    columns = [
+        SimpleNamespace(rows=rows, source=SimpleNamespace(axes=axes, values=chunks, nulls=None))
+        for axes, chunks in (([runs], values), ([], counts), ([runs, runs], values))
+    ]
+    rule = gather.Rule(0, (3, tail, left, None, 2), np.int64(-1), masks=True)
+    rules, too_deep = [rule, gather.Rule(1, is_plain=True), gather.Rule(2)], columns[2]
+    assert gather.gather_columns(rules, columns, list) == [0, 2]
+    chosen = [lists[row] for row in rows]
+    options = {"side": "left" if left else "right", "keep": "tail" if tail else "head"}
+    expected = reference.pad(chosen, 1, torch.int64, -1, max_length=3, multiple_of=2, **options)
+    reference.assert_same([*map(torch.from_numpy, columns[0][::2])], expected)
+    assert columns[1:] == [[*map(len, chosen)], too_deep]

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 import datapipes_ext as dx
 
 from ..reference import assert_same
-from .test_table import plain
+from .test_table import join, plain
 
 EVENT = pa.struct({"item": pa.int32(), "at": pa.float64(), "kind": pa.string()})
 EVENTS = [[{"item": 1, "at": 1.7e9 + 0.5, "kind": "a"}] * 2, [{"item": 2, "at": 0, "kind": "b"}]]
@@ -53,7 +53,7 @@ def test_nested_arrow_types(name, tmp_path):
     arrow = pa.table({"x": pa.chunked_array([column[:1], column[1:]])})
     expected = [dx.pad_nested(arrow[start : start + 2], **options) for start in (0, 2)]
     table = dx.Table.from_arrow(arrow)
-    assert_same(table._joined(table)[4:], table[:])
+    assert_same(join(table, table)[4:], table[:])
     assert_same(list(table.sample_batches(2).pad_nested(**options)), expected)
     assert_same(list(DataLoader(table, 2, collate_fn=dx.PadNested(**options))), expected)
     for batches in (table.sample_batches(2), DataLoader(table, 2)):

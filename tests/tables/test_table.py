@@ -44,6 +44,10 @@ def plain(value):
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def join(first, *others):
+    return first._with(first._store.joined(*(other._store for other in others)))
+
+
 def form(column):
     if isinstance(column, dict):
         return {key: form(field) for key, field in column.items()}
@@ -147,8 +151,8 @@ def test_from_rows_keeps_dtypes_and_objects():
 
 def test_a_data_loader_takes_the_batched_path(monkeypatch):
     table, calls = dx.Table.from_rows(ROWS), []
-    expected, take = table[:4], table._defer
-    monkeypatch.setattr(table, "_defer", lambda rows: calls.append(len(rows)) or take(rows))
+    expected, take = table[:4], table._store.defer
+    monkeypatch.setattr(table._store, "defer", lambda rows: calls.append(len(rows)) or take(rows))
     stage = dx.PadNested(fill_null=0)
     assert_same(next(iter(DataLoader(table, 4, collate_fn=stage))), stage(expected))
     assert_same(next(iter(DataLoader(table, 4))), expected)
@@ -193,7 +197,7 @@ def test_mapped_data_stays_mapped_and_unchanged(tmp_path):
         writer.write(arrow)
     mapped = pa.ipc.open_file(pa.memory_map(str(tmp_path / "data.arrow"))).read_all()
     table = dx.Table.from_arrow(mapped)
-    addresses = [piece.ctypes.data for piece in table._columns["x"].values.pieces]
+    addresses = [piece.ctypes.data for piece in table._store.columns["x"].values.arrays]
     assert addresses == [chunk.values.buffers()[1].address for chunk in mapped["x"].chunks]
     table[:]["x"].values.zero_()
     assert table[1999]["x"].tolist() == list(range(99_900, 100_000))
@@ -244,6 +248,6 @@ def test_editing_rows_leaves_the_table_unchanged():
 def test_an_object_that_rows_share_is_stored_once_and_one_with_no_copy_is_kept():
     shared, lock = [{"word": str(n)} for n in range(100)], threading.Lock()
     table = dx.Table.from_rows({"shared": shared, "lock": lock} for _ in range(2))
-    first, second = table._columns["shared"].chunks[0]
+    first, second = table._store.columns["shared"].chunks[0]
     assert first is second is not shared
     assert table[1] == {"shared": shared, "lock": lock}

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Subset, random_split
 
 import datapipes_ext as dx
+from datapipes_ext.tables.base import store_of, table_like
 from datapipes_ext.tables.columns.storing import store_table
-from datapipes_ext.tables.subsets import as_view
 
 from ..reference import assert_same
-from .test_table import ROW, ROWS, SCHEMA, form, plain
+from .test_table import ROW, ROWS, SCHEMA, form, join, plain
 
 DAY = datetime.date(2020, 1, 1)
 LISTS = ["items", "nested", "words", "events", "meta"]
@@ -85,10 +85,10 @@ def test_any_chain_of_views_equals_the_same_on_lists(lengths, arrow, data):
             rows = [row | {"user": row["user"] + 1} for row in rows]
         else:
             more = histories([3, 0, 2], first=10)
-            table, rows = table._joined(from_chunks(more).take([2, 1])), [*rows, more[2], more[1]]
+            table, rows = join(table, from_chunks(more).take([2, 1])), [*rows, more[2], more[1]]
     assert rows_of(table) == rows_of(pickle.loads(pickle.dumps(table))) == rows
     assert table["items"].tolist() == [row["items"] for row in rows]
-    assert table._lengths("words").tolist() == [len(row["words"]) for row in rows]
+    assert table._store.lengths("words").tolist() == [len(row["words"]) for row in rows]
     assert f"Table of {len(rows)} rows" in repr(table)
     order = [row for batch in dx.BatchPlanner(table, 2, by="items") for row in batch]
     assert sorted(order) == list(range(len(rows)))
@@ -101,26 +101,26 @@ def test_any_chain_of_views_equals_the_same_on_lists(lengths, arrow, data):
 @given(st.lists(st.lists(ROW, max_size=3), min_size=1, max_size=3))
 def test_tables_of_every_type_join(parts):
     first, *others = (dx.Table.from_arrow(pa.Table.from_pylist(rows, SCHEMA)) for rows in parts)
-    assert rows_of(first._joined(*others)) == [row for rows in parts for row in rows]
+    assert rows_of(join(first, *others)) == [row for rows in parts for row in rows]
 
 
 @given(st.lists(st.lists(ROW, max_size=3), min_size=1, max_size=3), st.booleans())
-def test_columns_in_blocks_equal_those_stored_alone(chunks, nullable):
+def test_joined_chunks_equal_those_left_apart(chunks, nullable):
     arrow = pa.concat_tables(pa.Table.from_pylist(rows, SCHEMA) for rows in chunks)
     for kind in ("int64", "bool", "float32"):
         arrow = arrow.append_column(kind, arrow["number"].cast(kind, safe=False))
         arrow = arrow.append_column(f"full {kind}", [np.arange(len(arrow)).astype(kind)])
     paths = {("number",), ("full bool",)} if nullable else ()
     alone, joined = (
-        dx.Table._of(store_table(arrow, paths, join=join), len(arrow)).take(slice(None, None, -1))
-        for join in (False, True)
+        dx.Table._of(store_table(arrow, paths, join=joins), len(arrow)).take(slice(None, None, -1))
+        for joins in (False, True)
     )
     assert form(joined[:]) == form(alone[:])
     assert repr(joined) == repr(alone)
     for change in (
         copy.deepcopy,
         lambda t: t.with_columns(n=range(len(t))),
-        lambda t: t._joined(t),
+        lambda t: join(t, t),
     ):
         assert plain(change(joined)[:]) == plain(change(alone)[:])
 
@@ -128,7 +128,7 @@ def test_columns_in_blocks_equal_those_stored_alone(chunks, nullable):
 def test_joining_widens_numbers_and_unfolds_fixed_sizes():
     fixed = pa.array([[1, 2]], pa.list_(pa.uint8(), 2))
     first = dx.Table.from_arrow({"x": fixed, "text": pa.array(["a"]).dictionary_encode()})
-    joined = first._joined(dx.Table.from_rows([{"text": "b", "x": [-300]}]))
+    joined = join(first, dx.Table.from_rows([{"text": "b", "x": [-300]}]))
     assert plain(joined[[1, 0]]) == {"x": [[-300], [1, 2]], "text": ["b", "a"]}
 
 
@@ -145,15 +145,15 @@ def test_joining_widens_numbers_and_unfolds_fixed_sizes():
 )
 def test_tables_that_differ_do_not_join(other, message):
     with pytest.raises(ValueError, match=message):
-        dx.Table.from_arrow({"x": [[1]], "y": ["a"]})._joined(dx.Table.from_arrow(other))
+        join(dx.Table.from_arrow({"x": [[1]], "y": ["a"]}), dx.Table.from_arrow(other))
 
 
 def test_pieces_of_parallel_columns():
     rows = [row | {"tags": [1]} for row in histories([3, 0, 5])]
     table = dx.Table.from_rows(rows).take([2, 0])
-    paths = table._parallel_to("items")
+    paths = table._store.parallel_to("items")
     assert paths == [("items",), ("nested",), ("words",), ("events",), ("meta", "days")]
-    batch = table._pieces(paths, *np.array([[1, 0, 0], [1, 0, 4], [2, 4, 1]]))
+    batch = table._with(table._store.pieces(paths, *np.array([[1, 0, 0], [1, 0, 4], [2, 4, 1]])))
     assert rows_of(batch) == [cut(rows[0], 1, 3), cut(rows[2], 0, 4), cut(rows[2], 4, 5)]
 
 
@@ -171,9 +171,12 @@ def test_windows_cut_the_named_columns_and_repeat_the_others():
 def test_views_share_their_values():
     table = dx.Table.from_rows(histories([5, 4]))
     view = table.select(["items"]).take([1, 0]).windows(2).with_columns(n=range(7))
-    assert view.split([0.5, 0.5])[0]._columns["items"].values is table._columns["items"].values
-    joined = table._joined(table)._columns["items"].values.pieces
-    assert all(np.shares_memory(p, table._columns["items"].values.pieces[0]) for p in joined)
+    assert (
+        view.split([0.5, 0.5])[0]._store.columns["items"].values
+        is table._store.columns["items"].values
+    )
+    joined = join(table, table)._store.columns["items"].values.arrays
+    assert all(np.shares_memory(p, table._store.columns["items"].values.arrays[0]) for p in joined)
 
 
 @pytest.mark.parametrize(
@@ -234,11 +237,11 @@ def test_split_follows_the_fractions_and_the_seed():
 def test_a_subset_is_a_view():
     table = dx.Table.from_rows(ROWS)
     subset = Subset(random_split(table, [5, 2])[0], torch.tensor([3, 0]))
-    assert rows_of(as_view(subset)) == [plain(subset[row]) for row in range(2)]
+    assert rows_of(table_like(subset, store_of(subset))) == [plain(subset[row]) for row in range(2)]
     (batch,) = dx.as_datapipe(subset).sample_batches(max_cells=99)
-    assert_same(batch, as_view(subset)[:])
+    assert_same(batch, table_like(subset, store_of(subset))[:])
     other = Subset(ROWS, [0])
-    assert as_view(other) is other
+    assert store_of(other) is None
 
 
 def test_planning_on_a_subset_reads_no_row(monkeypatch):
@@ -255,16 +258,20 @@ def test_planning_on_a_subset_reads_no_row(monkeypatch):
 def test_the_signature_tells_views_apart():
     table = dx.Table.from_rows(histories([4, 4]))
     views = [table, table.take([0, 1]), table.take([1, 0]), table.windows(2), table.windows(3)]
-    assert len({view._signature for view in views}) == len(views)
-    assert views[2].with_columns(n=[1, 2]).select("n")._signature == views[2]._signature
+    assert len({view._store.signature for view in views}) == len(views)
+    assert views[2].with_columns(n=[1, 2]).select("n")._store.signature == views[2]._store.signature
 
 
 def test_the_fingerprint_follows_the_values_alone():
     rows = histories([3, 0, 2])
     table, backward = dx.Table.from_rows(rows), dx.Table.from_rows(rows[::-1])
-    assert table._fingerprint() == from_chunks(rows)._fingerprint() != backward._fingerprint()
-    assert table.take([2, 1, 0])._fingerprint() == backward._fingerprint()
-    assert table.select("name")._fingerprint() != backward.select("name")._fingerprint()
+    assert (
+        table._store.fingerprint()
+        == from_chunks(rows)._store.fingerprint()
+        != backward._store.fingerprint()
+    )
+    assert table.take([2, 1, 0])._store.fingerprint() == backward._store.fingerprint()
+    assert table.select("name")._store.fingerprint() != backward.select("name")._store.fingerprint()
 
 
 def test_the_splits_of_a_dataset_are_not_taken_for_columns():
@@ -280,7 +287,7 @@ def test_views_of_a_mapped_dataset_reach_spawned_workers_as_paths(tmp_path):
     view = table.select(["user", "items"]).windows(2).with_columns(n=range(5)).take([4, 0, 1])
     loader = DataLoader(view, 3, num_workers=1, multiprocessing_context="spawn")
     assert_same(list(loader), [view[:]])
-    assert view._storage._shared is None
+    assert view._store.storage._shared is None
 
 
 @pytest.mark.parametrize(

@@ -161,7 +161,7 @@ def pad(rows: list[Any], plan: ColumnPlan) -> Written:
         return _pad_large(blocks, shape, plan), offsets, None
     packed = _join(blocks, plan)
     if is_full:
-        plan.fill("padding", packed.values.dtype)  # a bad one is refused in every batch alike
+        plan.fill("padding")  # a bad one is refused in every batch alike
         return packed.values.view(*shape, *dense), offsets, None
     return place(packed, plan, plan.axes, shape)
 
@@ -236,7 +236,7 @@ def _are_few_and_short(filled: list[Any], shape: tuple[int, ...], plan: ColumnPl
 
 def _pad_few(blocks: list[Any], offsets: Array, shape: tuple[int, ...], plan: ColumnPlan) -> Tensor:
     dtype, kind = plan.dtype, plan.prepared[0]
-    gaps = _gaps(runs.word_of(plan.fill("padding", dtype), dtype), dtype, kind)
+    gaps = _gaps(runs.word_of(plan.fill("padding"), dtype), dtype, kind)
     parts = lists.with_gaps(blocks, offsets, shape[1], gaps)
     if kind is Tensor:
         return _cat(parts, 1, dtype).view(*shape)
@@ -296,7 +296,7 @@ def _pad_large(blocks: Blocks, shape: tuple[int, ...], plan: ColumnPlan) -> Tens
     if depth:
         outer = offsets[:depth]
         slots = runs.expand(runs.padded_starts(outer, shape, sides_of(plan.axes)), outer[-1])[slots]
-    fill = runs.word_of(plan.fill("padding", plan.dtype), plan.dtype)
+    fill = runs.word_of(plan.fill("padding"), plan.dtype)
     unused = np.ones(len(cells), np.bool_)
     unused[slots] = False
     cells[unused] = fill

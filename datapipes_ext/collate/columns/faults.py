@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...containers.deferred import Selection
 from ...containers.dtypes import Array
 from ...containers.ragged import Ragged
 from ...containers.runs import lengths_of
-from ...containers.selection import Selection
 from ...errors import describe
+from ..inputs.fields import sparse_error
 from ..inputs.nodes import ROWS, is_array, is_number, not_a_number, plain
-from ..schema import sparse_error
 from .packed import cut_axes
 from .plan import Axis, ColumnPlan, TooLong
 from .values import BadItem, indices_of

@@ -33,6 +33,9 @@ def pack(rows: list[Any], plan: ColumnPlan) -> Packed:
     missing = by_type.pop(type(None), None)
     if not all(is_number(items[positions[0]]) for positions in by_type.values()):
         raise Misfit
+    fill = plan.options.fill_null
+    if missing is not None and fill is not None and not (by_type or plan.field.leaf_types):
+        raise Misfit(plan.field._replace(dtype=frozenset({type(fill)})))  # its only number
     check_leaf_types({leaf_type(items[positions[0]]) for positions in by_type.values()}, plan)
     groups = []
     for positions in by_type.values():

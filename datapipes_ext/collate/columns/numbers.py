@@ -37,7 +37,7 @@ def prepare(plan: ColumnPlan) -> _Writers:
     wide = _WIDEST.get(leaf, leaf)
     is_direct = plan.dtype in _WRITTEN and (leaf in _WIDEST or plan.dtype is leaf)
     is_padded = plan.pads and bool(plan.axes)
-    if is_padded and plan.fill_problem("padding", plan.dtype):
+    if is_padded and plan.fill_problem("padding"):
         is_direct = False  # a later leaf may still widen the dtype, so it is too soon to raise
     mask = None
     if plan.masks:
@@ -61,7 +61,7 @@ def _writer(
         exact = rounds or dtype is torch.float64
         largest = torch.finfo(dtype).max if exact else float(highest)
     if null is not None:
-        fits = plan.null_dtype is plan.dtype and not plan.fill_problem("fill_null", plan.dtype)
+        fits = not plan.fill_problem("fill_null")
         null = _as_written(null, dtype) if fits and dtypes.holds(dtype, null) else None
     fill = _as_written(fill, dtype)
     return nested.Writer(TO_NUMPY[dtype], fill, kind, lowest, highest, largest, null)

@@ -1,6 +1,7 @@
-"""Columns that are packed already: a `Ragged`, or rows that are chosen from a table's column.
+"""Columns whose values lie in one buffer already: a `Selection`, a `Ragged` or a tensor.
 
-Chosen rows are gathered and padded in one pass, which never touches what is cut.
+Chosen rows are gathered and padded in one pass, which never touches what is cut. Most are done by
+one compiled call for the whole batch, and come here as the tuple that it gives, if at all.
 """
 
 from collections.abc import Sequence
@@ -8,146 +9,162 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from ...containers import runs
-from ...containers.dtypes import Array
+from ...containers import dtypes, runs
+from ...containers.deferred import Selection, as_column
+from ...containers.dtypes import TO_NUMPY, Array
+from ...containers.offsets import NO_AXES
 from ...containers.ragged import Ragged
-from ...containers.selection import Selection
-from ..inputs.fields import Kind
-from ..schema import as_ragged
-from .pad import Written, compact, pad_packed, place, targets_of
+from ...kernels.gather import Chunks, Rule
+from ..inputs.fields import Kind, sparse_error
+from .pad import Written, pad_packed, place, targets_of
 from .plan import Axis, ColumnPlan
 from .values import Group, Packed, settle
 
 _BORROWED = Kind.BORROWED
 
 
-def cut_axes(
-    axes: Sequence[Array], rules: Sequence[Axis], rows: Array | None = None
-) -> tuple[list[Array], Any, tuple[int, ...]]:
-    """Cut the chosen `rows`, or all.
+def prepare(plan: ColumnPlan) -> bool:
+    """Whether the values can go straight to their places, whatever their dtype and nulls."""
+    return plan.ragged <= plan.field.depth and not plan.joins
 
-    Returns the new offsets, where each innermost row starts unless all values are kept, and the
-    number of rows followed by the longest length on each axis.
-    """
-    kept: list[Array] = []
-    starts = None
-    longest = [len(axes[0]) - 1 if rows is None else len(rows)]
-    for offsets, rule in zip(axes, rules, strict=False):
-        if starts is not None:
-            rows = runs.expand(starts, kept[-1])
-        if rows is None:
-            length = runs.longest_length(offsets)
-            if kept and len(offsets) != kept[-1].item(-1) + 1:
-                raise runs.corrupt_offsets()
-            if length > rule.limit:
-                rows = np.arange(len(offsets) - 1, dtype=np.int64)
-        if rows is not None:
-            starts, offsets, length = runs.choose_runs(offsets, rows, rule.limit, rule.tail)
-        kept.append(offsets)
-        longest.append(length)
-    return kept, starts, tuple(longest)
+
+def compiled_rule(plan: ColumnPlan, index: int, *, is_plain: bool) -> Rule | None:
+    """How the one compiled call is to gather the column at `index`, if it can."""
+    field, options, own = plan.field, plan.options, plan.field.dtype
+    if field.kind is not Kind.SELECTED or field.depth > 1 or not plan.prepared:
+        return None
+    if not {own, plan.dtype} <= TO_NUMPY.keys():
+        return None
+    if not dtypes.always_holds(plan.dtype, own, plan.rounds):
+        return None
+
+    def scalar(option: str) -> Any:
+        """The value in the stored dtype, unless that would differ from the value once cast."""
+        value = getattr(options, option)
+        if value is None or plan.fill_problem(option) or not dtypes.holds(own, value):
+            return None
+        stored, wanted = dtypes.constant(value, own), dtypes.constant(value, plan.dtype)
+        return stored.numpy()[0] if own is plan.dtype or stored.to(plan.dtype) == wanted else None
+
+    pads = plan.pads and field.depth > 0
+    if pads and scalar("padding") is None:
+        return None
+    return Rule(
+        index,
+        plan.axes[0] if field.depth else Axis(),
+        scalar("padding") if pads else None,
+        scalar("fill_null"),
+        None if own is plan.dtype else TO_NUMPY[plan.dtype],
+        plan.max_cells,
+        keeps_nulls=options.keeps_nulls and options.fill_null is None and not plan.pads,
+        masks=pads and plan.masks,
+        is_plain=is_plain,
+    )
 
 
 def pack(data: Any, plan: ColumnPlan) -> Packed:
-    packed = compact(_read(data, plan)[0])
-    packed.values = _owned(packed.values, data, plan)
-    return packed
+    if type(data) is tuple:
+        return Packed(*_as_tensors(*data))
+    return _packed(_as_ragged(data, plan)[0], data, plan)
 
 
 def pad(data: Any, plan: ColumnPlan) -> Written:
-    if type(data) is Selection and plan.prepared:
-        if data.nulls is not None:
-            words, nulls = data.words.gather(data.rows, None), data.nulls.gather(data.rows, None)
-            return _filled(words, nulls, plan), [], None
-        offsets, starts, longest = cut_axes(data.axes, plan.axes, data.rows)
-        shape = plan.fit(longest, data.words.dense)
-        fill = runs.word_of(plan.fill("padding", data.dtype), data.dtype)
-        targets = targets_of(offsets, shape, plan.axes)
-        words = data.words.place(starts, offsets[-1], targets, shape, fill)
-        return runs.from_words(words, data.dtype), offsets, None
-    packed, longest = _read(data, plan)
-    if not packed.offsets:
-        return _owned(packed.values, data, plan), [], None
-    if plan.joins:
-        values, offsets, mask = pad_packed(packed, plan)
-        return _owned(values, data, plan), offsets, mask
-    return place(packed, plan, plan.axes, plan.fit(longest, packed.values.shape[1:]))
+    if type(data) is tuple:
+        return _as_tensors(*data)
+    if type(data) is Selection and plan.prepared and data.depth and data.dtype is plan.dtype:
+        source = data.source
+        if source.nulls is None and isinstance(source.values, Chunks):
+            starts, offsets = runs.choose_rows(source.axes, data.rows, plan.axes)
+            shape = plan.fit(runs.padded_shape(offsets), source.values.dense)
+            fill = runs.word_of(plan.fill("padding"), plan.dtype)
+            targets = targets_of(offsets, shape, plan.axes)
+            array = runs.place_chunks(source.values, starts, offsets[-1], targets, shape, fill)
+            return runs.from_words(array, plan.dtype), offsets, None
+    ragged, width = _as_ragged(data, plan)
+    values = ragged.values
+    if ragged.offsets and ragged.nulls is None and values.dtype is plan.dtype and not plan.joins:
+        offsets, cut, longest = cut_axes(_checked_axes(ragged), plan.axes)
+        shape = plan.fit(longest, values.shape[1:])
+        return place(Packed(values, offsets), plan, plan.axes, shape, cut, ragged.offsets)
+    return pad_packed(_packed(ragged, data, plan), plan, width)
 
 
-def prepare(plan: ColumnPlan) -> bool:
-    """Whether chosen rows can go straight to their padded places."""
-    field = plan.field
-    fills = plan.options.fill_null is not None and plan.null_dtype is plan.dtype
-    fits = field.dtype is plan.dtype and plan.ragged <= field.depth and not plan.joins
-    return fits and (field.depth > 0 or fills)
+def _as_tensors(values: Array, offsets: list[Array], flags: Array | None) -> Written:
+    return torch.from_numpy(values), offsets, None if flags is None else torch.from_numpy(flags)
 
 
-def _filled(words: Array, nulls: Array, plan: ColumnPlan) -> torch.Tensor:
-    """Single numbers that have just been gathered, with `fill_null` in place of their nulls."""
-    if len(words) > plan.max_cells:
-        plan.check_size([], words.shape)
-    if np.count_nonzero(nulls):
-        fill = runs.word_of(plan.fill("fill_null", plan.dtype), plan.dtype)
-        np.putmask(words, nulls.view(np.bool_), fill)
-    return runs.from_words(words, plan.dtype)
+def cut_axes(
+    axes: Sequence[Array], rules: Sequence[Axis]
+) -> tuple[list[Array], Array | None, tuple[int, ...]]:
+    """The new offsets, where each innermost row starts unless none is cut, and the padded shape."""
+    shape = runs.padded_shape(axes)
+    if all(size <= rule.limit for size, rule in zip(shape[1:], rules, strict=False)):
+        return list(axes), None, shape
+    starts, kept = runs.choose_rows(axes, np.arange(shape[0], dtype=np.int64), rules)
+    return kept, starts, runs.padded_shape(kept)
 
 
-def _owned(values: torch.Tensor, data: Any, plan: ColumnPlan) -> torch.Tensor:
-    """Copy values that still lie in NumPy's or Arrow's memory, which may be read-only."""
-    is_borrowed = plan.field.kind is _BORROWED and values.data_ptr() == data.values.data_ptr()
-    return values.clone() if is_borrowed else values
-
-
-def _read(data: Any, plan: ColumnPlan) -> tuple[Packed, tuple[int, ...]]:
-    if type(data) is Selection and data.nulls is not None:
-        data = data.gather()
-    elif type(data) is Selection:
-        offsets, starts, longest = cut_axes(data.axes, plan.axes, data.rows)
-        plan.check_size(longest, (offsets[-1].item(-1), *data.words.dense))
-        values = runs.from_words(data.words.gather(starts, offsets[-1]), data.dtype)
-        data = Ragged._from_arrays(values, offsets)
-    elif not isinstance(data, Ragged):
-        data = as_ragged(data, plan.place)
+def _as_ragged(data: Any, plan: ColumnPlan) -> tuple[Ragged, int]:
+    """The column with the ragged axes of the plan, and the width of any vectors that it lacks."""
+    if type(data) is Selection:
+        source = data.source
+        starts, offsets = runs.choose_rows(source.axes, data.rows, plan.axes)
+        count = offsets[-1].item(-1) if offsets else len(starts)
+        longest = runs.padded_shape(offsets) if offsets else ()
+        plan.check_size(longest, (count, *source.values.dense))
+        data = as_column(source.read(starts, offsets), source.dtype)
+    if isinstance(data, Tensor):
+        if data.layout is not torch.strided:
+            raise sparse_error(str(plan.place))
+        data = Ragged._of(data, NO_AXES)
     if plan.ragged:
         data = data._unfold(plan.ragged)
-    values, nulls, width = data.values, data.nulls, None
-    if nulls is not None and plan.options.fill_null is None and not plan.options.keeps_nulls:
-        data, width = _without_missing_vectors(data, plan)
-        values, nulls = data.values, data.nulls
-    axes = data._offsets.arrays()
-    if not axes:
-        if values.numel() > plan.max_cells:
-            plan.check_size([], values.shape)
-        return settle(plan, [Group(values)], [], nulls), ()
-    if not len(axes[0]) or not len(axes[-1]) or axes[-1].item(-1) != values.shape[0]:
-        raise runs.corrupt_offsets()
-    offsets, starts, longest = cut_axes(axes, plan.axes)
-    if width is not None:
-        axis = plan.field.depth + 1
-        longest = (*longest[:axis], min(width, plan.axes[axis - 1].limit), *longest[axis + 1 :])
-    packed = Packed(values, offsets, starts, nulls, data.offsets)
-    if values.dtype is plan.dtype and nulls is None and plan.pads:
-        return packed, longest
-    plan.check_size(longest, (offsets[-1].item(-1), *values.shape[1:]))
-    # Checks must not see what was cut; on an accelerator only nulls are checked.
-    if values.is_cpu or nulls is not None:
-        packed = compact(packed)
-    settled = settle(plan, [Group(packed.values)], offsets, packed.nulls)
-    packed.values, packed.nulls = settled.values, settled.nulls
-    return packed, longest
+    if data.nulls is not None and plan.options.fill_null is None and not plan.options.keeps_nulls:
+        return _without_missing_vectors(data, plan)
+    return data, 0
 
 
-def _without_missing_vectors(data: Ragged, plan: ColumnPlan) -> tuple[Ragged, int | None]:
+def _checked_axes(ragged: Ragged) -> list[Array]:
+    axes = ragged._offsets.arrays()
+    for offsets, items in zip(
+        axes, [*(len(a) - 1 for a in axes[1:]), len(ragged.values)], strict=True
+    ):
+        if not len(offsets) or offsets.item(-1) != items:
+            raise runs.corrupt_offsets()
+    return axes
+
+
+def _packed(ragged: Ragged, given: Any, plan: ColumnPlan) -> Packed:
+    """The values that are kept, in their planned dtype. Checks must not see what was cut."""
+    values, nulls = ragged.values, ragged.nulls
+    offsets: list[Array] = []
+    starts: Array | None = None
+    longest: tuple[int, ...] = ()
+    if ragged.offsets:
+        offsets, starts, longest = cut_axes(_checked_axes(ragged), plan.axes)
+    plan.check_size(longest, (offsets[-1].item(-1), *values.shape[1:]) if offsets else values.shape)
+    if starts is not None:
+        values = runs.gather_runs(values, starts, offsets[-1])
+        nulls = None if nulls is None else runs.gather_runs(nulls, starts, offsets[-1])
+    packed = settle(plan, [Group(values)], offsets, nulls)
+    # No result may lie in NumPy's memory, which may be read-only.
+    if plan.field.kind is _BORROWED and packed.values.data_ptr() == given.values.data_ptr():
+        packed.values = packed.values.clone()
+    return packed
+
+
+def _without_missing_vectors(data: Ragged, plan: ColumnPlan) -> tuple[Ragged, int]:
     """Make an empty row, as a null list is, of each vector of a fixed width that is all null."""
     depth = plan.field.depth
     if not plan.field.rank or data.nulls is None or not data.nulls.numel():
-        return data, None
+        return data, 0
     axes = data._offsets.arrays()
     count = axes[depth - 1].item(-1) if depth else len(data)
     present = ~data.nulls.reshape(count, -1).all(1).numpy(force=True)
     if present.all():
-        return data, None
+        return data, 0
     vectors = Ragged._from_arrays(data.values, axes[depth:], data.nulls)._unfold(1)
     width, kept = len(vectors[0]), vectors[present]
     offsets = [*axes[:depth], runs.offsets_of(present * width), *kept._offsets.arrays()[1:]]

@@ -14,8 +14,7 @@ from ...containers.dtypes import Array, Number
 from ...containers.placement import move
 from ...containers.runs import (
     as_words,
-    gather_runs,
-    longest_length,
+    padded_shape,
     padded_starts,
     place_runs,
     place_words,
@@ -30,40 +29,43 @@ from .values import Packed
 Written: TypeAlias = tuple[Tensor, Any, Tensor | None]
 
 
-def pad_packed(packed: Packed, plan: ColumnPlan) -> Written:
-    offsets = packed.offsets
+def pad_packed(packed: Packed, plan: ColumnPlan, width: int = 0) -> Written:
+    """`width` is that of the column's vectors, if rows may all lack theirs."""
+    values, offsets = packed.values, packed.offsets
     if not offsets:
-        return packed.values, offsets, None
-    longest = (len(offsets[0]) - 1, *map(longest_length, offsets))
-    dense = packed.values.shape[1:]
+        return values, offsets, None
+    longest, dense = list(padded_shape(offsets)), values.shape[1:]
+    if width:
+        longest[plan.field.depth + 1] = min(width, plan.axes[plan.field.depth].limit)
     shape = plan.fit(longest, dense)
     if not plan.joins:
         return place(packed, plan, plan.axes, shape)
     shape = (offsets[0].item(-1), *shape[2:])
     plan.check_size(longest, (*shape, *dense))
-    values = compact(packed).values
     if len(offsets) == 1:
         return values, offsets, None
     data, _, mask = place(Packed(values, offsets[1:]), plan, plan.axes[1:], shape)
     return data, offsets, mask
 
 
-def compact(packed: Packed) -> Packed:
-    """The column without the values that were cut."""
-    values, offsets, starts, nulls = packed.values, packed.offsets, packed.starts, packed.nulls
-    if starts is None:
-        return packed
-    nulls = None if nulls is None else gather_runs(nulls, starts, offsets[-1])
-    return Packed(gather_runs(values, starts, offsets[-1]), offsets, None, nulls)
-
-
 def place(
-    packed: Packed, plan: ColumnPlan, axes: Sequence[Axis], shape: tuple[int, ...]
+    packed: Packed,
+    plan: ColumnPlan,
+    axes: Sequence[Axis],
+    shape: tuple[int, ...],
+    starts: Array | None = None,
+    uncut: Sequence[Tensor] = (),
 ) -> Written:
-    values, offsets, starts = packed.values, packed.offsets, packed.starts
-    padding = plan.fill("padding", values.dtype)
+    """Pad to `shape`.
+
+    If the values still hold what was cut, `starts` are those of the innermost rows, and `uncut` are
+    the offsets that lie beside the values.
+    """
+    values, offsets = packed.values, packed.offsets
+    padding = plan.fill("padding")
     if suits_triton(values):
-        data, mask = _pad_with_triton(packed, axes, shape, padding, plan.masks)
+        stored = uncut or [*map(torch.from_numpy, offsets)]
+        data, mask = _pad_with_triton(values, stored, axes, shape, padding, plan.masks)
         return data, offsets, mask
     targets = targets_of(offsets, shape, axes)
     return place_runs(values, starts, offsets[-1], targets, shape, padding), offsets, None
@@ -103,7 +105,7 @@ def _triton_works(device: torch.device) -> bool:
     # Only a launch shows whether this Triton is new enough, and has a compiler and a GPU it knows.
     try:
         values = torch.zeros(1, dtype=torch.int64, device=device)
-        _pad_with_triton(Packed(values, [np.arange(2, dtype=np.int64)]), [Axis()], (1, 1), 0, False)
+        _pad_with_triton(values, [torch.arange(2, device="cpu")], [Axis()], (1, 1), 0, False)
     except Exception as error:
         warnings.warn(
             f"Padding on {device} uses torch ops, as Triton failed: {error}", stacklevel=2
@@ -113,12 +115,15 @@ def _triton_works(device: torch.device) -> bool:
 
 
 def _pad_with_triton(
-    packed: Packed, axes: Sequence[Axis], shape: tuple[int, ...], padding: Number, masks: bool
+    values: Tensor,
+    stored: Sequence[Tensor],
+    axes: Sequence[Axis],
+    shape: tuple[int, ...],
+    padding: Number,
+    masks: bool,
 ) -> tuple[Tensor, Tensor | None]:
     from ...kernels import triton_pad
 
-    values = packed.values
-    stored = packed.stored or map(torch.from_numpy, packed.offsets)
     rules = [
         triton_pad.Axis(move(offsets, values.device), size, axis.limit, axis.tail, axis.left)
         for offsets, size, axis in zip(stored, shape[1:], axes, strict=False)

@@ -16,7 +16,6 @@ from ..inputs.fields import Field, Kind
 from ..options import MAX_BYTES, PER_AXIS, Options
 
 _BYTES_TO_INDEX_AN_OBJECT = 24
-_PACKED_KINDS = (Kind.PACKED, Kind.BORROWED)
 
 
 class Axis(NamedTuple):
@@ -54,7 +53,6 @@ class ColumnPlan:
     ragged: int  # at least so many of them count as ragged
     declared: tuple[int, ...] | None  # the ragged axes, if `ragged_axes` names them exactly
     dtype: torch.dtype
-    null_dtype: torch.dtype  # the dtype if there are nulls to fill
     rounds: bool  # whether the dtype was asked for, which lets values round
     pads: bool
     joins: bool  # whether the rows are joined along their first axis
@@ -68,7 +66,7 @@ class ColumnPlan:
     reader: Any = None  # the module in `readers` that takes this form of column
     # What that reader works out from the above, once.
     prepared: Any = None
-    fills_that_fit: set[tuple[str, torch.dtype]] = dataclasses.field(default_factory=set)
+    fills_that_fit: set[str] = dataclasses.field(default_factory=set)
 
     def fit(self, longest: Sequence[int], dense: Sequence[int] = ()) -> tuple[int, ...]:
         """The padded shape, given the number of rows and the longest length on each ragged axis."""
@@ -100,9 +98,9 @@ class ColumnPlan:
         fix = "Cut long rows with max_length, or raise max_bytes."
         return TooLong(list(longest[1:]).index(length), length, message + fix)
 
-    def fill_problem(self, option: str, dtype: torch.dtype) -> ValueError | None:
-        """Why a column of this dtype cannot take its `padding` or `fill_null`, if it cannot."""
-        value = getattr(self.options, option)
+    def fill_problem(self, option: str) -> ValueError | None:
+        """Why the column cannot take its `padding` or `fill_null`, if it cannot."""
+        value, dtype = getattr(self.options, option), self.dtype
         if option == "padding" and type(value) is bool and dtype is not torch.bool:
             return ValueError(
                 f"padding={value} would fill {self.place}, whose dtype is {dtype}, with "
@@ -118,12 +116,12 @@ class ColumnPlan:
             f"Choose another {option} or dtype.{by_field}"
         )
 
-    def fill(self, option: str, dtype: torch.dtype) -> Number:
+    def fill(self, option: str) -> Number:
         value: Number = getattr(self.options, option)
-        if (option, dtype) not in self.fills_that_fit:
-            if problem := self.fill_problem(option, dtype):
+        if option not in self.fills_that_fit:
+            if problem := self.fill_problem(option):
                 raise problem
-            self.fills_that_fit.add((option, dtype))
+            self.fills_that_fit.add(option)
         return value
 
 
@@ -168,12 +166,9 @@ def axes_wanted(options: Options, is_sequence: bool) -> int:
 
 
 def plan_column(field: Field, options: Options, place: Place) -> ColumnPlan:
-    if field.kind in _PACKED_KINDS and not field.depth and not options.is_tokens:
-        # Lists of one fixed size are vectors rather than sequences, unless an option says so.
-        options = options.without(set(PER_AXIS) - options.named)
     is_sequence = bool(field.axes)
     pads, joins = options.how != "pack", options.how == "concat" and is_sequence
-    declared = _declared_axes(options, field.axes)
+    declared = declared_axes(options, field.axes)
     axes = plan_axes(options, field.axes)
     if not pads:
         axes = tuple(Axis(axis.limit, axis.tail) for axis in axes)
@@ -182,13 +177,11 @@ def plan_column(field: Field, options: Options, place: Place) -> ColumnPlan:
     masks = pads and bool(options.mask) and (field.axes > joins or "mask" in options.named)
     touched = [index + 1 for index, axis in enumerate(axes) if axis != Axis()]
     at_least = options.ragged_axes if isinstance(options.ragged_axes, int) else 0
+    if field.is_dense and "how" in options.named:
+        at_least = max(at_least, 1)
     ragged = max(*touched, at_least, declared[-1] + 1 if declared else 0, masks + joins)
     _refuse_guessing(field, options, place)
-    dtype, rounds = _choose_dtype(field, options, options.padding if pads and is_sequence else 0)
-    null_dtype = dtype
-    if options.fill_null is not None:
-        null_dtype, _ = _choose_dtype(field, options, options.fill_null, "fill_null")
-        null_dtype = null_dtype if dtypes.category(dtype) < dtypes.FLOAT else dtype
+    dtype, rounds = _choose_dtype(field, options, is_padded=pads and is_sequence)
     max_cells = options.max_bytes // dtype.itemsize
     max_objects = max(options.max_bytes, MAX_BYTES) // _BYTES_TO_INDEX_AN_OBJECT
     # Below the usual limit a column is measured in full, so that its error can give its true size.
@@ -201,7 +194,6 @@ def plan_column(field: Field, options: Options, place: Place) -> ColumnPlan:
         min(ragged, field.axes),
         declared,
         dtype,
-        null_dtype,
         rounds,
         pads,
         joins,
@@ -215,7 +207,7 @@ def plan_column(field: Field, options: Options, place: Place) -> ColumnPlan:
     )
 
 
-def _declared_axes(options: Options, count: int) -> tuple[int, ...] | None:
+def declared_axes(options: Options, count: int) -> tuple[int, ...] | None:
     if isinstance(options.ragged_axes, int):
         return None
     axes = {axis % count for axis in options.ragged_axes if -count <= axis < count}
@@ -224,15 +216,19 @@ def _declared_axes(options: Options, count: int) -> tuple[int, ...] | None:
 
 def plan_axes(options: Options, count: int) -> tuple[Axis, ...]:
     """The rule for each axis of rows that have `count` axes."""
-    focus = _declared_axes(options, count) or options.focus
+    focus = declared_axes(options, count) or options.focus
     if focus is None:
         focus = (1,) if options.how == "concat" and count > 1 else (0,)
 
     def entry(name: str, axis: int) -> Any:
         value = getattr(options, name)
+        if value is None and name in options.named:
+            return None
         if type(value) is tuple:
-            return value[axis] if axis < len(value) else None
-        return value if axis in focus or axis - count in focus else None
+            value = value[axis] if axis < len(value) else None
+        elif axis not in focus and axis - count not in focus:
+            value = None
+        return dict(options.shared).get((name, axis)) if value is None else value
 
     axes = []
     for axis in range(count):
@@ -251,7 +247,7 @@ def unplaced(options: Options, names: Sequence[str]) -> list[str]:
 
 def _refuse_guessing(field: Field, options: Options, place: Place) -> None:
     # In a Ragged, the first axis of such arrays has become the one that has offsets.
-    outer = 1 if field.kind in _PACKED_KINDS else 0
+    outer = 1 if field.is_packed else 0
     are_images = field.axes >= 3 and field.depth <= outer and options.how == "pad"
     for name in unplaced(options, ("length", "multiple_of")) if are_images else ():
         raise ValueError(
@@ -261,20 +257,20 @@ def _refuse_guessing(field: Field, options: Options, place: Place) -> None:
         )
 
 
-def _choose_dtype(
-    field: Field, options: Options, fill: Number, option: str = "padding"
-) -> tuple[torch.dtype, bool]:
-    """The dtype of a column that is to hold `fill` too, and whether the user asked for it."""
+def _choose_dtype(field: Field, options: Options, *, is_padded: bool) -> tuple[torch.dtype, bool]:
+    """The dtype of a column, whether or not it has gaps or nulls, and whether it was asked for."""
     if options.common_dtype:
         return options.common_dtype, False
+    fills = {"padding": options.padding if is_padded else 0, "fill_null": options.fill_null}
     found = {
         dtypes.python_dtype(leaf) if isinstance(leaf, type) else leaf for leaf in field.leaf_types
     }
-    inferred = dtypes.promote(found) if found else dtypes.python_dtype(type(fill))
+    inferred = dtypes.promote(found) if found else dtypes.python_dtype(type(fills["padding"]))
     asked, category = options.dtype, dtypes.category(inferred)
     if asked and ("dtype" in options.named or dtypes.category(asked) == category):
         return asked, True
-    is_fraction = type(fill) is float and not fill.is_integer()
-    if is_fraction and category == dtypes.INTEGER and option in options.named:
-        return torch.get_default_dtype(), False
+    for option, fill in fills.items():
+        is_fraction = isinstance(fill, float) and not fill.is_integer()
+        if is_fraction and category == dtypes.INTEGER and option in options.named:
+            return torch.get_default_dtype(), False
     return inferred, False

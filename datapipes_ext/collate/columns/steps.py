@@ -1,6 +1,7 @@
 """Choosing how each column is read, and turning what is read into what the user gets."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,20 +10,20 @@ from torch import Tensor
 
 from ...containers import runs
 from ...containers.container import Container
+from ...containers.deferred import Selection
 from ...containers.dtypes import Array
 from ...containers.objects import Objects
 from ...containers.offsets import Offsets
 from ...containers.padded import Padded, masked_offsets
 from ...containers.placement import move
 from ...containers.ragged import Ragged
-from ...containers.selection import Selection
 from ...errors import Place, describe
 from ..inputs.fields import Field, Kind, Misfit
 from ..inputs.forms import as_rows
 from ..options import Options
 from . import arrays, faults, mixed, numbers, packed
 from .pad import mask_of, sides_of
-from .plan import ColumnPlan, axes_wanted, plan_column
+from .plan import Axis, ColumnPlan, axes_wanted, declared_axes, plan_column
 
 # The options that can name a column of objects. Any other says that it should hold numbers.
 _FOR_OBJECTS = frozenset({"max_length", "keep", "counts"})
@@ -37,38 +38,40 @@ class Step(NamedTuple):
     run: Callable[[Any, Any], Any] | None  # None if the column passes through as it is
     plan: Any
     gives_tuple: bool = False
+    is_plain: bool = False  # whether the result is just the tensor that is read
 
 
-def plan_step(field: Field, options: Options, place: Place, *, is_named: bool) -> Step:
-    """Plan a column. `is_named` says that the user's options name it."""
+def plan_step(field: Field, options: Options, place: Place) -> Step:
     if options.how == "drop":
         return Step(None, None)
     if options.how == "list":
         return Step(_list, options)
     if not field.holds_numbers:
         return _plan_objects(field, options, place)
-    if field.kind is Kind.FINISHED:
-        # Single numbers take a plain dtype, as they do in every other form.
-        if not is_named and (field.axes or not options.dtype):
-            return Step(None if options.device is None else _move, options)
-        field = field._replace(depth=min(field.axes, 1), rank=max(field.axes - 1, 0))
-    if field.kind is Kind.PACKED and options.how == "pack":
+    if field.is_packed and options.how == "pack":
         options = options._replace(keeps_nulls=True)
-    plan = plan_column(field, options, place)
+    declared = declared_axes(options, field.axes)
+    joins_inner_axis = options.how == "concat" and declared and len(declared) == 1 and declared[0]
+    plan = plan_column(field, options._replace(how="pack") if joins_inner_axis else options, place)
     if _wrong_rank(plan):
         return Step(_deepen, plan)
     _choose_reader(plan)
     has_extras = bool(options.counts and field.axes) or (plan.masks and options.mask is not True)
-    is_plain = not (has_extras or plan.masks or plan.declared or options.device)
+    is_unchanged = plan.dtype is field.dtype and not (plan.ragged or plan.masks or has_extras)
+    if field.kind is Kind.FINISHED and is_unchanged:
+        return Step(None if options.device is None else _move, options)
     if not plan.pads:
-        return Step(_pack, plan, has_extras)
-    return Step(plan.reader.pad, plan, True) if is_plain else Step(_pad, plan, has_extras)
+        return Step(_join_inner_axis if joins_inner_axis else _pack, plan, has_extras)
+    is_plain = not (has_extras or plan.masks or plan.declared or options.device)
+    if is_plain and field.kind is not Kind.SELECTED:
+        return Step(plan.reader.pad, plan, True)  # which spares a call
+    return Step(_pad, plan, has_extras, is_plain)
 
 
 def _choose_reader(plan: ColumnPlan) -> None:
     field = plan.field
     reader: Any = mixed
-    if field.kind in (Kind.PACKED, Kind.BORROWED, Kind.FINISHED):
+    if field.is_packed:
         reader = packed
     elif field.rank:
         reader = arrays
@@ -99,7 +102,8 @@ def _deepen(data: Any, plan: ColumnPlan) -> None:
     if not isinstance(data, Ragged) or len(data.values) or missing <= 0 or field.rank:
         raise ValueError(_wrong_rank(plan))
     axes = [*data._offsets.arrays(), *[np.zeros(1, np.int64)] * missing]
-    raise Misfit(field._replace(depth=len(axes)), Ragged._from_arrays(data.values, axes))
+    deeper = field._replace(kind=Kind.PACKED, depth=len(axes))
+    raise Misfit(deeper, Ragged._from_arrays(data.values.clone(), axes))
 
 
 def _pad(data: Any, plan: ColumnPlan) -> Any:
@@ -107,7 +111,7 @@ def _pad(data: Any, plan: ColumnPlan) -> Any:
     padded, offsets, mask = plan.reader.pad(data, plan)
     padded = move(padded, options.device)
     result: Any = padded
-    declared = _declared_axes(offsets, plan)
+    declared = _checked_axes(offsets, plan)
     counts = _counts(offsets, declared, padded, plan)
     axes = plan.axes[plan.joins :]
     if plan.joins and offsets:
@@ -131,7 +135,7 @@ def _pad(data: Any, plan: ColumnPlan) -> Any:
 def _pack(data: Any, plan: ColumnPlan) -> Any:
     column = plan.reader.pack(data, plan)
     values, offsets, nulls = move(column.values, plan.options.device), column.offsets, column.nulls
-    declared = _declared_axes(offsets, plan)
+    declared = _checked_axes(offsets, plan)
     while declared and len(offsets) > declared[-1] + 1:
         shape = len(offsets[-1]) - 1, runs.longest_length(offsets[-1]), *values.shape[1:]
         values, nulls = values.reshape(shape), None if nulls is None else nulls.reshape(shape)
@@ -144,7 +148,22 @@ def _pack(data: Any, plan: ColumnPlan) -> Any:
     return result if counts is None else (result, None, counts)
 
 
-def _declared_axes(offsets: list[Array], plan: ColumnPlan) -> tuple[int, ...] | None:
+def _join_inner_axis(data: Any, plan: ColumnPlan) -> Any:
+    """Join rows along their one ragged axis, as for the ``[2, edges]`` of graphs."""
+    packed = _pack(data, plan)
+    ragged = packed[0] if type(packed) is tuple else packed
+    *outer, last = ragged._offsets.arrays()
+    sizes = [runs.longest_length(offsets) for offsets in outer]
+    # The innermost runs of all rows, in the order of their places within a row.
+    count = math.prod(sizes)
+    order = np.arange(len(last) - 1, dtype=np.int64).reshape(-1, max(count, 1)).T.ravel()
+    starts, offsets, _ = runs.choose_runs(last, order)
+    values = runs.gather_runs(ragged.values, starts, offsets)
+    joined = values.view(*sizes, len(values) // max(count, 1), *values.shape[1:])
+    return (joined, *packed[1:]) if type(packed) is tuple else joined
+
+
+def _checked_axes(offsets: list[Array], plan: ColumnPlan) -> tuple[int, ...] | None:
     """The axes that `ragged_axes` names, having checked that rows agree on all the others."""
     declared = plan.declared
     for axis in range(plan.joins, len(offsets)) if declared else ():
@@ -217,8 +236,8 @@ def _refuse(data: Any, plan: ColumnPlan) -> None:
 
 
 def _objects(data: list[Any], plan: ColumnPlan) -> Any:
-    if "max_length" in plan.options.named:
-        data = cut_objects(data, plan, len(plan.axes))
+    if plan.cuts:
+        data = _cut_objects(data, plan.axes)
     result = data if plan.options.keeps_lists and type(data) is Objects else list(data)
     if not (plan.options.counts and plan.axes):
         return result
@@ -226,14 +245,12 @@ def _objects(data: list[Any], plan: ColumnPlan) -> Any:
     return result, None, move(counts, plan.options.device)
 
 
-def cut_objects(rows: list[Any], plan: ColumnPlan, axes: int) -> list[Any]:
-    """Lists of objects, cut on their first `axes` axes."""
-
+def _cut_objects(rows: list[Any], axes: Sequence[Axis]) -> list[Any]:
     def cut(node: Any, depth: int) -> Any:
-        if depth == axes or not isinstance(node, list | tuple | np.ndarray):
+        if not isinstance(node, list | tuple | np.ndarray):
             return node
-        kept = node[plan.axes[depth].kept]
-        return kept if depth + 1 == axes else [cut(child, depth + 1) for child in kept]
+        kept = node[axes[depth].kept]
+        return kept if depth + 1 == len(axes) else [cut(child, depth + 1) for child in kept]
 
     return (Objects if type(rows) is Objects else list)(cut(row, 0) for row in rows)
 

@@ -21,9 +21,7 @@ class Packed:
 
     values: Tensor
     offsets: list[Array]  # of each ragged axis, after any cut
-    starts: Array | None = None  # of the innermost rows, while `values` holds what was cut
     nulls: Tensor | None = None  # only in a column that keeps them
-    stored: Sequence[Tensor] | None = None  # the offsets before any cut, beside the values
 
 
 @dataclasses.dataclass(slots=True)
@@ -72,15 +70,15 @@ def settle(
             )
             raise BadItem(_indices(Group(nulls), int(position), offsets), message)
         nulls = None
-    dtype = plan.dtype if nulls is None else plan.null_dtype
+    dtype = plan.dtype
     if len(groups) == 1 and groups[0].positions is None:
         values = _cast(groups[0], dtype, plan, offsets)
     else:
         parts = [_cast(group, dtype, plan, offsets) for group in groups]
         values = _interleave(parts, groups, nulls if kept_nulls is None else kept_nulls, dtype)
     if nulls is not None:
-        values = _fill(values, nulls if missing is None else missing, plan.fill("fill_null", dtype))
-    return Packed(values, offsets, None, kept_nulls)
+        values = _fill(values, nulls if missing is None else missing, plan.fill("fill_null"))
+    return Packed(values, offsets, kept_nulls)
 
 
 def _cast(group: Group, dtype: torch.dtype, plan: ColumnPlan, offsets: list[Array]) -> Tensor:

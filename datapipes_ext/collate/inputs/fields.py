@@ -22,8 +22,9 @@ class Kind(enum.IntEnum):  # ints, because a plain Enum is slow to hash
 
     MIXED = enum.auto()  # lists with leaves of several types
     EMPTY = enum.auto()  # lists with no leaves
-    PACKED = enum.auto()  # a Ragged, or rows that are chosen from a table
-    BORROWED = enum.auto()  # a Ragged in NumPy's or Arrow's memory, which no result may share
+    SELECTED = enum.auto()  # a Selection, from a table or from Arrow data
+    PACKED = enum.auto()  # a Ragged
+    BORROWED = enum.auto()  # a Ragged in NumPy's memory, which no result may share
     FINISHED = enum.auto()  # a tensor in a batch of columns
     OBJECTS = enum.auto()  # a list of text or the like
     OTHER = enum.auto()  # anything that is not read
@@ -47,6 +48,16 @@ class Field(NamedTuple):
         return self.kind not in (Kind.OBJECTS, Kind.OTHER)
 
     @property
+    def is_packed(self) -> bool:
+        """Whether its values lie in one buffer already."""
+        return self.kind in (Kind.SELECTED, Kind.PACKED, Kind.BORROWED, Kind.FINISHED)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it has single numbers, or vectors of one size, rather than sequences."""
+        return self.is_packed and not self.depth
+
+    @property
     def leaf_types(self) -> frozenset[Any]:
         """Python's number types, which have no width of their own, and torch's dtypes."""
         if type(self.dtype) is frozenset:
@@ -65,6 +76,14 @@ class Record(NamedTuple):
     indices: int  # that come before a key: 0 in columns, 1 in rows, and more in lists of records
 
 
+class Lists(dict[Any, Any]):
+    """A column of lists of records, as a column of lists for each field."""
+
+    def __init__(self, columns: dict[Any, Any], depth: int) -> None:
+        super().__init__(columns)
+        self.depth = depth
+
+
 def leaf_type(leaf: Any) -> Any:
     if isinstance(leaf, Tensor | np.ndarray | np.generic):
         return dtypes.as_torch(leaf.dtype)
@@ -76,3 +95,7 @@ class Misfit(Exception):
 
     def __init__(self, field: Field | None = None, data: Any = None) -> None:
         self.field, self.data = field, data
+
+
+def sparse_error(path: str) -> TypeError:
+    return TypeError(f"{path}: expected a dense tensor, got a sparse one. Call to_dense() first.")

@@ -18,11 +18,14 @@ from ...tree.records import by_name
 from .struct_lists import Records, arrow_reader
 
 
-def native(data: Any, *, splits_lists: bool = False, nan_is_null: bool = False) -> Any:
+def native(
+    data: Any, *, splits_lists: bool = False, nan_is_null: bool = False, defers: bool = False
+) -> Any:
     """`data` as a `Ragged`, an array, a list or a dict of columns; else `data` itself.
 
     The result may share memory with `data`. `splits_lists` makes `Lists` of lists of structs.
-    `nan_is_null` is for pandas, which cannot tell the two apart.
+    `nan_is_null` is for pandas, which cannot tell the two apart. `defers` makes a `Selection` of
+    Arrow's numbers.
     """
     if isinstance(data, Tensor):
         return _from_nested(data) if data.is_nested else data
@@ -33,7 +36,7 @@ def native(data: Any, *, splits_lists: bool = False, nan_is_null: bool = False) 
         return data._fields if splits_lists and type(contents) is not list else native(contents)
     pyarrow = sys.modules.get("pyarrow")
     if pyarrow and isinstance(data, (pyarrow.Array, pyarrow.ChunkedArray)):
-        return arrow_reader().from_arrow(data, splits_lists)
+        return arrow_reader().from_arrow(data, splits_lists, defers)
     pandas, awkward = sys.modules.get("pandas"), sys.modules.get("awkward")
     if pandas and isinstance(data, pandas.DataFrame):
         return _columns_of(data)
@@ -47,7 +50,7 @@ def native(data: Any, *, splits_lists: bool = False, nan_is_null: bool = False) 
         return native(data.values) if isinstance(data, pyarrow.ListScalar) else data.as_py()
     if awkward and isinstance(data, awkward.Array):
         data = awkward.to_arrow(data, extensionarray=False)
-    return arrow_reader().from_arrow(data, splits_lists) if is_arrow(data) else data
+    return arrow_reader().from_arrow(data, splits_lists, defers) if is_arrow(data) else data
 
 
 def is_arrow(data: Any) -> bool:
@@ -89,4 +92,18 @@ def _from_pandas(series: Any, splits_lists: bool, nan_is_null: bool) -> Any:
     items = series.tolist()
     for index in np.flatnonzero(series.isna()):
         items[index] = None
-    return items if dtype == np.dtype(object) else of_objects(items)
+    if dtype != np.dtype(object):
+        return of_objects(items)
+    return [*map(_with_nulls, items)] if nan_is_null else items
+
+
+def _with_nulls(item: Any) -> Any:
+    """An item of a pandas column, with its NaNs masked. Parquet's nulls arrive there as NaN."""
+    if type(item) is dict:
+        return {key: _with_nulls(value) for key, value in item.items()}
+    if type(item) is not np.ndarray or not item.ndim:
+        return item
+    if item.dtype == object:
+        return [*map(_with_nulls, item)]
+    is_null = np.isnan(item) if item.dtype.kind == "f" else np.False_
+    return np.ma.masked_array(item, is_null) if is_null.any() else item

@@ -7,17 +7,16 @@ import numpy as np
 from torch import Tensor
 
 from ...containers.container import Container
+from ...containers.deferred import DeferredBatch, Selection
 from ...containers.dtypes import is_numeric
 from ...containers.objects import Objects
 from ...containers.ragged import Ragged
-from ...containers.selection import DeferredBatch, Selection
 from ...errors import Place, describe
 from ...tree import records
 from ...tree.saving import allow_saving, restore
-from .fields import MAX_AXES
-from .foreign import is_arrow, native
+from .fields import MAX_AXES, Lists
+from .foreign import native
 from .nodes import TEXT, is_iterator, read_iterator
-from .struct_lists import Lists
 
 
 class Samples(list[Any]):
@@ -40,9 +39,16 @@ class Split(NamedTuple):
     indices: int  # that come before a key: 0 in columns, 1 in rows, and more in lists of records
 
 
-def as_batch(data: Any, *, splits_lists: bool = False, nan_is_null: bool = False) -> Any:
-    """`data` as a record of columns, a list or one of the columns that `is_column` accepts."""
-    if type(data) in (list, Objects, Selection) or isinstance(data, Container):
+def as_batch(
+    data: Any, *, splits_lists: bool = False, nan_is_null: bool = False, defers: bool = False
+) -> Any:
+    """`data` as a record of columns, a list or one of the columns that `is_column` accepts.
+
+    The options are those of `native`. A `Selection` is gathered, unless `defers` is set.
+    """
+    if type(data) is Selection:
+        return data if defers else data.gather()
+    if type(data) in (list, Objects) or isinstance(data, Container):
         return data
     if isinstance(data, list):
         return list.copy(data)  # DataChunk iterates through a generator
@@ -50,8 +56,8 @@ def as_batch(data: Any, *, splits_lists: bool = False, nan_is_null: bool = False
         return data.columns()
     if records.holds_columns(data):
         return data
-    data = native(data, splits_lists=splits_lists, nan_is_null=nan_is_null)
-    if type(data) in (Ragged, Tensor, dict, Lists, Objects):
+    data = native(data, splits_lists=splits_lists, nan_is_null=nan_is_null, defers=defers)
+    if type(data) in (Selection, Ragged, Tensor, dict, Lists, Objects):
         return data
     if isinstance(data, np.ndarray) and data.ndim and not is_numeric(data.dtype):
         return {name: data[name] for name in data.dtype.names} if data.dtype.names else list(data)
@@ -68,17 +74,19 @@ def is_column(data: Any) -> bool:
 
 def as_rows(column: Any) -> list[Any]:
     """The rows of a column, or of a record of columns, as Python objects where they can be."""
-    if is_arrow(column) and hasattr(column, "to_pylist"):
-        return column.to_pylist()  # type: ignore[no-any-return]
-    data = column.gather() if type(column) is Selection else as_batch(column)
+    data = as_batch(column)
     if type(data) is not Objects and records.holds_columns(data):
         columns = {key: as_rows(part) for key, part in records.fields(data).items()}
         rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
         return [records.with_fields(data, row) for row in rows]
     if not is_column(data):
         raise TypeError(f'how="list" needs a column with rows, got {describe(column)}.')
-    values = data.values if isinstance(data, Ragged) else data
-    return data.tolist() if getattr(values, "ndim", None) == 1 else list(data)
+    if isinstance(data, list):
+        return list(data)
+    rank = data.ndim - len(data.offsets) if isinstance(data, Ragged) else data.ndim
+    if rank > 1 and isinstance(data, Ragged) and data is not column:
+        data = data.clone()  # its rows would lie in another library's memory
+    return data.tolist() if rank == 1 else list(data)
 
 
 def split_record(

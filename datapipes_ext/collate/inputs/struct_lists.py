@@ -8,14 +8,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from ...tree.saving import allow_saving, restore
-
-
-class Lists(dict[Any, Any]):
-    """A column of lists of records, as a column of lists for each field."""
-
-    def __init__(self, columns: dict[Any, Any], depth: int) -> None:
-        super().__init__(columns)
-        self.depth = depth
+from .fields import Lists
 
 
 class Records(UserList[Any]):
@@ -35,7 +28,7 @@ class Records(UserList[Any]):
         return records
 
     def _hold(self, array: Any) -> None:
-        self._array, self._fields = array, arrow_reader().record_of_lists(array)
+        self._array, self._fields = array, _record_of_lists(array)
 
     @property
     def data(self) -> list[Any]:
@@ -79,8 +72,22 @@ class Records(UserList[Any]):
 allow_saving(Records)
 
 
+def _record_of_lists(array: Any) -> Lists:
+    """Lists of structs or maps as a column for each field, with copies of the numbers."""
+    arrow = arrow_reader()
+    lists: Lists = arrow.from_arrow(array, splits_lists=True)
+    for name, field in lists.items():
+        if arrow.holds_numbers(field.type):
+            lists[name] = arrow.to_ragged(field).clone()
+        elif arrow.ends_in_structs(field.type):
+            lists[name] = Records._of(field)
+        elif arrow.is_record(field.type):
+            lists[name] = _record_of_lists(field)
+    return lists
+
+
 def _rows_of(array: Any) -> list[Any]:
-    return arrow_reader().with_dtypes(array.to_pylist(), array.type)  # type: ignore[no-any-return]
+    return arrow_reader().as_in_batches(array.to_pylist(), array.type)  # type: ignore[no-any-return]
 
 
 def _are_same(one: Any, other: Any) -> bool:

@@ -6,6 +6,7 @@ import decimal
 import functools
 import itertools
 import operator
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self, TypeAlias
 
@@ -13,22 +14,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...collate.inputs.arrow import ends_in_structs, to_list, with_dtypes
+from ...collate.inputs.arrow import LIST_TYPES, as_in_batches, ends_in_structs, to_list
 from ...collate.inputs.struct_lists import Records
 from ...collate.sizes import sizes_of_values
 from ...containers.dtypes import Array
 from ...containers.objects import Objects, of_objects
-from ...containers.runs import choose_runs, expand, offsets_of
+from ...containers.runs import choose_runs, expand, lengths_of, offsets_of
+from ...kernels.gather import Runs
 from .stored import StoredColumn, piece_offsets
 
 Chunk: TypeAlias = pa.Array | list[Any]
-LIST_TYPES = (
-    pa.ListType,
-    pa.LargeListType,
-    pa.FixedSizeListType,
-    pa.ListViewType,
-    pa.LargeListViewType,
-)
 _WORTH_REMEMBERING = 32  # the items of a list or dict that cost more to copy than to look up
 _UNKNOWN = pa.null()  # it does not say that the column holds no numbers
 _TEXT = {str, type(None)}
@@ -70,15 +65,19 @@ class ObjectColumn(StoredColumn):
             return Objects(rows)
         return rows if self.kinds == [_UNKNOWN] else of_objects(rows)
 
-    def hand_out(self, entries: Array) -> Any:
+    def select(self, entries: Array) -> Any:
         return Records._of(self.to_arrow(entries)) if self.has_records else self.take(entries)
 
-    def to_list(self, entries: Array) -> list[Any]:
+    def to_list(self, entries: Array, *, as_stored: bool = False) -> list[Any]:
+        """The entries, as the rows of a batch have them or else `as_stored`."""
         if len(self.chunks) == 1:
-            return _read(self.chunks[0], entries)
+            return _read(self.chunks[0], entries, as_stored)
         parts, order = self._by_chunk(entries)
-        items = [item for chunk, local in parts for item in _read(chunk, local)]
+        items = [item for chunk, local in parts for item in _read(chunk, local, as_stored)]
         return [items[position] for position in order.tolist()]
+
+    def digest(self, entries: Array) -> int:
+        return _digest(self.to_list(entries, as_stored=True))
 
     def to_arrow(self, entries: Array) -> pa.Array:
         if len(self.chunks) == 1 or not len(entries):
@@ -127,9 +126,6 @@ class ObjectColumn(StoredColumn):
     def kind(self) -> str:
         return " or ".join("object" if kind is None else str(kind) for kind in self.kinds)
 
-    def describe(self, entries: Array) -> str:
-        return self.kind
-
 
 class ObjectLists(StoredColumn):
     """Lists of objects, as runs of items. Windows over such lists share the items."""
@@ -140,13 +136,16 @@ class ObjectLists(StoredColumn):
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    def take(self, entries: Array) -> list[Any]:
+    def take(self, entries: Array, *, as_stored: bool = False) -> list[Any]:
         starts, offsets, _ = choose_runs(self.offsets, entries)
-        items = self.items.to_list(expand(starts, offsets))
+        items = self.items.to_list(expand(starts, offsets), as_stored=as_stored)
         runs = itertools.pairwise(offsets.tolist())
         return self.items.marked([items[start:stop] for start, stop in runs])
 
-    def hand_out(self, entries: Array) -> Any:
+    def digest(self, entries: Array) -> int:
+        return _digest(self.take(entries, as_stored=True))
+
+    def select(self, entries: Array) -> Any:
         if not self.items.has_records:
             return self.take(entries)
         starts, offsets, _ = choose_runs(self.offsets, entries)
@@ -158,10 +157,12 @@ class ObjectLists(StoredColumn):
         return True
 
     def lengths(self, entries: Array) -> Array:
-        return self.offsets[1:].take(entries) - self.offsets.take(entries)
+        return lengths_of(choose_runs(self.offsets, entries)[1])
 
     def cut(self, entries: Array, starts: Array, lengths: Array) -> StoredColumn:
-        return ObjectLists(self.items, piece_offsets(self.offsets, entries, starts, lengths))
+        return ObjectLists(
+            self.items, piece_offsets(Runs([self.offsets]), entries, starts, lengths)
+        )
 
     def sizes(self, entries: Array) -> Array:
         return self.lengths(entries).astype(np.float64)[:, None]
@@ -169,9 +170,6 @@ class ObjectLists(StoredColumn):
     @property
     def kind(self) -> str:
         return f"list<{self.items.kind}>"
-
-    def describe(self, entries: Array) -> str:
-        return self.kind
 
 
 def distinct(kinds: Iterable[Any]) -> list[Any]:
@@ -234,11 +232,26 @@ def _list_parts(chunk: Chunk) -> tuple[Array, Chunk] | None:
     return pc.list_value_length(chunk).fill_null(0).to_numpy().astype(np.int64), chunk.flatten()
 
 
-def _read(chunk: Chunk, entries: Array) -> list[Any]:
+def _read(chunk: Chunk, entries: Array, as_stored: bool) -> list[Any]:
     if isinstance(chunk, list):
         return _copies([chunk[entry] for entry in entries.tolist()])
     rows = [chunk[entries.item()].as_py()] if len(entries) == 1 else to_list(chunk.take(entries))
-    return with_dtypes(rows, chunk.type)
+    return rows if as_stored else as_in_batches(rows, chunk.type)
+
+
+def _digest(rows: list[Any]) -> int:
+    return zlib.crc32(repr(_plain_leaves(rows)).encode())
+
+
+def _plain_leaves(value: Any) -> Any:
+    """`value` without the objects whose text may hold an address or have no fixed order."""
+    if isinstance(value, list | tuple | dict):
+        return [*map(_plain_leaves, value.values() if isinstance(value, dict) else value)]
+    if isinstance(value, datetime.date):
+        return str(value)
+    if isinstance(value, np.number):
+        return value.item()
+    return value if type(value) in (str, bytes, int, float, bool) else None
 
 
 def _copies(items: list[Any], memo: dict[int, Any] | None = None) -> list[Any]:

@@ -5,15 +5,15 @@ A table keeps its columns in a dict, with a dict for each struct. A column holds
 """
 
 import copy
-import datetime
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from ...containers.dtypes import Array
+from ...containers.runs import choose_runs
 from ...errors import quote
+from ...kernels.gather import Runs
 
 Path: TypeAlias = tuple[Any, ...]
 Columns: TypeAlias = dict[Any, Any]
@@ -23,8 +23,6 @@ class StoredColumn:
     """Its methods take the positions of entries, which `locate` finds for rows."""
 
     index: Array | None = None  # None if row i has entry i
-    block: Any = None  # if it is gathered together with other columns, as their number `slot`
-    slot = 0
 
     def __len__(self) -> int:
         """The number of entries."""
@@ -42,13 +40,9 @@ class StoredColumn:
         """A copy of the entries, as a tensor, a `Ragged` or a list."""
         raise NotImplementedError
 
-    def hand_out(self, entries: Array) -> Any:
-        """A copy of the entries, as a batch has them."""
-        return self.take(entries)
-
     def select(self, entries: Array) -> Any:
-        """The entries in the form that is quickest to pad."""
-        return self.hand_out(entries)
+        """The entries as a batch has them, but with numbers left as a `Selection`."""
+        raise NotImplementedError
 
     @property
     def holds_lists(self) -> bool:
@@ -73,33 +67,31 @@ class StoredColumn:
 
     def digest(self, entries: Array) -> int:
         """A checksum of the entries, which is the same in every process."""
-        return zlib.crc32(repr(_plain_leaves(self.take(entries))).encode())
-
-    def describe(self, entries: Array) -> str:
         raise NotImplementedError
 
+    @property
+    def kind(self) -> str:
+        """The name of the type of the entries."""
+        raise NotImplementedError
 
-def _plain_leaves(value: Any) -> Any:
-    """`value` without the objects whose text may hold an address or have no fixed order."""
-    if isinstance(value, list | tuple | dict):
-        return [*map(_plain_leaves, value.values() if isinstance(value, dict) else value)]
-    if isinstance(value, datetime.date):
-        return str(value)
-    if isinstance(value, np.number):
-        return value.item()
-    return value if type(value) in (str, bytes, int, float, bool) else None
+    def describe(self, entries: Array) -> str:
+        return self.kind
 
 
-def piece_offsets(offsets: Array, entries: Array, starts: Array, lengths: Array) -> Array:
-    """Offsets in which each odd run is a piece of a run of `offsets`.
+def piece_offsets(runs: Runs, entries: Array, starts: Array, lengths: Array) -> Array:
+    """Offsets in which each odd run is a piece of one of `runs`.
 
     Pieces may overlap, so the even runs between them mean nothing. They are never read.
     """
-    bounds = np.empty(2 * len(entries) + 2, offsets.dtype)
-    bounds[0], bounds[-1] = 0, offsets[-1]
-    bounds[1:-1:2] = firsts = offsets.take(entries) + starts
+    bounds: Array = np.empty(2 * len(entries) + 2, offset_type(runs.items))
+    bounds[0], bounds[-1] = 0, runs.items
+    bounds[1:-1:2] = firsts = choose_runs(runs, entries)[0] + starts
     bounds[2:-1:2] = firsts + lengths
     return bounds
+
+
+def offset_type(items: int) -> type:
+    return np.int32 if items < 2**31 else np.int64
 
 
 def leaves(columns: Columns, path: Path = ()) -> Iterator[tuple[Path, StoredColumn]]:
@@ -122,31 +114,21 @@ def map_leaves(
 
 
 def at_rows(
-    columns: Columns, method: str, rows: Array, found: dict[Any, Any] | None = None
+    columns: Columns, method: str, rows: Array, located: dict[int, Array] | None = None
 ) -> Columns:
-    """Call a method of each column on the entries of `rows`.
-
-    `found` remembers the work that columns share: looking up an index, and gathering a block.
-    """
-    found = {} if found is None else found
+    """Call a method of each column on the entries of `rows`. Each index is looked up once."""
+    located = {} if located is None else located
     results = {}
     for name, column in columns.items():
         if type(column) is dict:
-            results[name] = at_rows(column, method, rows, found)
+            results[name] = at_rows(column, method, rows, located)
             continue
         entries, index = rows, column.index
         if index is not None:
-            if id(index) not in found:
-                found[id(index)] = index.take(rows)
-            entries = found[id(index)]
-        block = column.block  # a column with nulls is gathered alone, as they are filled
-        if block is None or method == "with_index" or (method == "select" and block.has_nulls):
-            results[name] = getattr(column, method)(entries)
-            continue
-        key = (block, id(index))
-        if key not in found:
-            found[key] = block.take(entries)
-        results[name] = found[key][column.slot]
+            if id(index) not in located:
+                located[id(index)] = index.take(rows)
+            entries = located[id(index)]
+        results[name] = getattr(column, method)(entries)
     return results
 
 

@@ -12,16 +12,17 @@ from ...collate.batches import collate
 from ...collate.inputs import arrow
 from ...collate.inputs.struct_lists import Records
 from ...collate.options import AS_IT_IS
-from ...containers.dtypes import from_numpy, is_numeric
+from ...containers.deferred import Arrays
+from ...containers.dtypes import FROM_NUMPY, Array, from_numpy, is_numeric
 from ...containers.objects import Objects
-from ...containers.offsets import Offsets
+from ...containers.offsets import NO_AXES, join_offsets
 from ...containers.ragged import Ragged
+from ...containers.runs import host_array
 from ...errors import describe
 from ...tree import records
-from .blocks import store_in_blocks
 from .numbers import NumberColumn
 from .objects import ObjectColumn
-from .stored import Columns, Path, spell_path
+from .stored import Columns, Path, StoredColumn, map_leaves, offset_type, spell_path
 from .times import TimeUnit, count_arrow_times, count_python_times, holds_times
 
 _LARGE = 4 << 20  # the bytes from which NumPy asks for huge pages
@@ -42,23 +43,35 @@ def store_table(
         join: copy the columns into fewer buffers, which are quicker to gather from.
     """
     columns = records.by_name(table.schema.names, table.columns)
-    in_blocks = store_in_blocks(columns, nullable) if join else {}
     return {
-        name: in_blocks[name]
-        if name in in_blocks
-        else store_arrow(
+        name: store_arrow(
             column, (name,), nullable, join=join and _is_worth_joining(column), time_unit=time_unit
         )
         for name, column in columns.items()
     }
 
 
+def reordered(columns: Columns, order: Array) -> Columns:
+    """The rows of `order`, for reading in that order.
+
+    Single numbers are copied now, a column at a time. Gathering scattered rows for each batch
+    would miss the processor's cache at every number.
+    """
+
+    def reorder(_: Path, column: StoredColumn) -> StoredColumn:
+        if type(column) is not NumberColumn or column.axes or column.values.dense:
+            return column.with_index(order)
+        return NumberColumn.of_arrays([column.select(order).arrays()], column.dtype)
+
+    return map_leaves(reorder, columns)
+
+
 def _is_worth_joining(column: pa.ChunkedArray) -> bool:
-    """Numbers are gathered from large chunks as quickly as from one, and a copy costs memory."""
-    is_large = arrow.holds_numbers(column.type) and (
-        column.nbytes >= _LARGE_CHUNK_BYTES * column.num_chunks
-    )
-    return not is_large
+    """Lists are gathered from large chunks as quickly as from one, and a copy costs memory."""
+    if column.num_chunks < 2:
+        return False
+    has_large_chunks = column.nbytes >= _LARGE_CHUNK_BYTES * column.num_chunks
+    return not (has_large_chunks and column.type.num_fields and arrow.holds_numbers(column.type))
 
 
 def store_arrow(
@@ -90,8 +103,27 @@ def store_arrow(
                 column = pa.chunked_array([pa.concat_arrays(column.chunks)])
         if not holds_numbers:
             return ObjectColumn.of_arrow(column)
-        parts = [*map(arrow.to_ragged, column.chunks or [column])]
-    return NumberColumn.of(parts, join=join and len(parts) > 1, nullable=path in nullable)
+        parts = arrow.chunks_as_arrays(column)
+    if join and len(parts) > 1:
+        parts = [_joined(parts)]
+    values, axes, nulls = parts[0]
+    if path in nullable and not axes and nulls is None:
+        parts[0] = values, axes, np.zeros(values.shape, np.bool_)
+    return NumberColumn.of_arrays(parts, FROM_NUMPY[values.dtype])
+
+
+def _joined(parts: list[Arrays]) -> Arrays:
+    values, axes, nulls = zip(*parts, strict=True)
+    offsets = [
+        join_offsets(axis, offset_type(sum(part.item(-1) - part.item(0) for part in axis)))
+        for axis in zip(*axes, strict=True)
+    ]
+    if all(mask is None for mask in nulls):
+        return np.concatenate(values), offsets, None
+    masks = [
+        np.zeros(v.shape, np.bool_) if m is None else m for v, m in zip(values, nulls, strict=True)
+    ]
+    return np.concatenate(values), offsets, np.concatenate(masks)
 
 
 @contextlib.contextmanager
@@ -114,9 +146,12 @@ def store_packed(packed: Any, path: Path = (), time_unit: TimeUnit | None = None
                 return store_packed(_pack_column(counted, path), path)
         return ObjectColumn.of_list(packed)
     if isinstance(packed, Tensor):
-        packed = Ragged._of(packed, Offsets(()))
+        packed = Ragged._of(packed, NO_AXES)
     if isinstance(packed, Ragged):
-        return NumberColumn.of([packed.cpu()])
+        packed = packed.cpu()
+        axes = [axis.astype(offset_type(axis.item(-1))) for axis in packed._offsets.arrays()]
+        nulls = None if packed.nulls is None else packed.nulls.numpy()
+        return NumberColumn.of_arrays([(host_array(packed.values), axes, nulls)], packed.dtype)
     return {
         str(key) if isinstance(key, str) else key: store_packed(field, (*path, key), time_unit)
         for key, field in records.fields(packed).items()

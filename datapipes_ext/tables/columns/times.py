@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...collate.inputs.arrow import LIST_TYPES
 from ...containers.runs import offsets_of
 from ...errors import describe
-from .objects import LIST_TYPES
 
 TimeUnit: TypeAlias = Literal["s", "ms", "us", "ns"]
 _NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}

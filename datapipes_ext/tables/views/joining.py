@@ -7,10 +7,11 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from ...containers.chunks import Chunks, join_chunks
+from ...containers.deferred import CastChunks
 from ...containers.dtypes import INTEGER, Array, category, exact_integers, promote
 from ...containers.offsets import join_offsets
-from ..columns.numbers import NumberColumn, join_axes
+from ...kernels.gather import Chunks, Runs
+from ..columns.numbers import NumberColumn
 from ..columns.objects import ObjectColumn, ObjectLists, distinct, map_type
 from ..columns.stored import Columns, Path, StoredColumn, leaves, map_leaves, spell_path
 
@@ -113,16 +114,28 @@ def _join_numbers(path: Path, parts: Sequence[NumberColumn]) -> NumberColumn:
                 f"Column {spell_path(path)} is {part.kind} in source {number}, and signed in "
                 "another, and no dtype holds both. Replace one with with_columns."
             )
-    axes = join_axes(part.axes for part in parts)
-    values = join_chunks([(part.values, part.dtype) for part in parts], dtype)
+    axes = [
+        Runs([array for runs in axis for array in runs.arrays])
+        for axis in zip(*(part.axes for part in parts), strict=True)
+    ]
     nulls = None
     if any(part.nulls is not None for part in parts):
-        nulls = join_chunks([(_null_mask(part), torch.bool) for part in parts], torch.bool)
-    return NumberColumn(dtype, axes, values, nulls)
+        nulls = Chunks([mask for part in parts for mask in _null_masks(part)])
+    return NumberColumn(dtype, _join_values(parts, dtype), axes, nulls)
 
 
-def _null_mask(column: NumberColumn) -> Chunks:
+def _join_values(parts: Sequence[NumberColumn], dtype: torch.dtype) -> Chunks | CastChunks:
+    found: list[tuple[Chunks, torch.dtype]] = []
+    for part in parts:
+        values = part.values
+        found += values.parts if isinstance(values, CastChunks) else [(values, part.dtype)]
+    if any(own is not dtype for _, own in found):
+        return CastChunks(found, dtype)
+    return Chunks([array for values, _ in found for array in values.arrays])
+
+
+def _null_masks(column: NumberColumn) -> list[Array]:
     if column.nulls is not None:
-        return column.nulls
+        return column.nulls.arrays
     # Zeros that are never written take no memory.
-    return Chunks([np.zeros((len(column.values), *column.values.dense), np.uint8)])
+    return [np.zeros((column.values.count, *column.values.dense), np.bool_)]

@@ -1,0 +1,337 @@
+# cython: language_level=3, annotation_typing=False, boundscheck=False, wraparound=False
+"""Loops that gather chosen rows from stored columns. Their C types are in ``gather.pxd``.
+
+A stored column is in pieces that stay where they are, such as the chunks of a mapped Arrow file.
+Nobody has checked its offsets, so each loop checks each run as it comes to it.
+"""
+
+from typing import Any
+
+from numpy import array as new_array
+from numpy import count_nonzero, empty, int64, ndarray, putmask, require, uint8
+from numpy.typing import NDArray
+
+# The calls for a larger column cost little beside its copy, which threads can then share.
+_MOST_BYTES = 1 << 20
+
+
+class Piece:
+    """An array that a loop can reach without acquiring its buffer for every row."""
+
+    def __init__(self) -> None:
+        self.data: NDArray[Any]  # the bytes of values
+        self.narrow: NDArray[Any]  # offsets, if they are int32
+        self.wide: NDArray[Any]  # or else
+        self.is_wide = False
+        self.lowest = self.highest = 0  # the first offset and the last
+        self.first_item = 0  # of the items that its offsets divide, among those of all pieces
+
+
+class Runs:
+    """Offsets in pieces. Each piece may start anywhere, and its items follow those of the last."""
+
+    def __init__(self, arrays: list[NDArray[Any]]) -> None:
+        self.arrays = [_in_order(array) for array in arrays]
+        self.pieces: list[Piece] = []
+        self.count = self.items = 0
+        firsts = []
+        for array in self.arrays:
+            if not (len(array) and 0 <= array.item(0) <= array.item(-1) < 2**56):
+                raise ValueError("Offsets must be 0 or more, and never decrease.")
+            piece = Piece()
+            if array.itemsize == 8:
+                piece.wide, piece.is_wide = array, True
+            else:
+                piece.narrow = array
+            piece.lowest, piece.highest = array.item(0), array.item(-1)
+            piece.first_item = self.items
+            self.pieces.append(piece)
+            firsts.append(self.count)
+            self.count += len(array) - 1
+            self.items += piece.highest - piece.lowest
+        if len(firsts) != 1:
+            self.firsts = new_array(firsts, int64)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Runs, (self.arrays,)
+
+    def choose(
+        self, chosen: NDArray[Any], limit: int, tail: bool, starts: NDArray[Any], kept: NDArray[Any]
+    ) -> int:
+        """Write the starts and offsets of the chosen runs, each cut to `limit` items.
+
+        Returns the longest of them, or -1 at a bad run.
+        """
+        pieces = len(self.pieces)
+        if len(starts) != len(chosen) or len(kept) != len(chosen) + 1 or not pieces:
+            return -1
+        piece = self.pieces[0]
+        kept[0] = total = longest = 0
+        for index in range(len(chosen)):
+            run = chosen[index]
+            if run < 0 or run >= self.count:
+                return -1
+            if pieces > 1:
+                which = _last_at_most(self.firsts, run)
+                piece = self.pieces[which]
+                run -= self.firsts[which]
+            start = int(piece.wide[run] if piece.is_wide else piece.narrow[run])
+            stop = int(piece.wide[run + 1] if piece.is_wide else piece.narrow[run + 1])
+            if not piece.lowest <= start <= stop <= piece.highest:
+                return -1
+            length = min(stop - start, limit)
+            starts[index] = (stop - length if tail else start) - piece.lowest + piece.first_item
+            total += length
+            if total < 0:
+                return -1
+            kept[index + 1] = total
+            longest = max(longest, length)
+        return longest
+
+
+class Chunks:
+    """An array in pieces, which agree in their dtype and in all axes but the first."""
+
+    def __init__(self, arrays: list[NDArray[Any]]) -> None:
+        filled = [array for array in arrays if len(array)] or arrays[:1]
+        self.arrays = [_in_order(array) for array in filled]
+        first = self.arrays[0]
+        self.dtype, self.dense = first.dtype, first.shape[1:]
+        self.width = first.itemsize  # of an item, in bytes
+        for size in self.dense:
+            self.width *= size
+        self.pieces: list[Piece] = []
+        self.count = 0
+        firsts = []
+        for array in self.arrays:
+            piece = Piece()
+            piece.data = array.reshape(-1).view(uint8)
+            self.pieces.append(piece)
+            firsts.append(self.count)
+            self.count += len(array)
+        if len(firsts) != 1:
+            self.firsts = new_array(firsts, int64)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Chunks, (self.arrays,)
+
+    def copy(
+        self, starts: NDArray[Any], offsets: NDArray[Any], targets: NDArray[Any], out: Any
+    ) -> bool:
+        """Copy run i from item ``starts[i]`` to item ``targets[i]`` of the bytes `out`.
+
+        No run may span two pieces. Returns false at a bad run.
+        """
+        count, width, pieces = len(starts), self.width, len(self.pieces)
+        if len(offsets) != count + 1 or len(targets) < count:
+            return False
+        if not width:
+            return True
+        room = len(out) // width
+        piece = self.pieces[0]
+        for index in range(count):
+            start, target = starts[index], targets[index]
+            length = offsets[index + 1] - offsets[index]
+            if not (0 <= length <= room and 0 <= target <= room - length):
+                return False
+            if not 0 <= start <= self.count:
+                return False
+            if pieces > 1:
+                which = _last_at_most(self.firsts, start)
+                piece = self.pieces[which]
+                start -= self.firsts[which]
+            if (start + length) * width > len(piece.data):
+                return False
+            _copy(piece.data, start * width, out, target * width, length * width)
+        return True
+
+
+def _in_order(array: NDArray[Any]) -> NDArray[Any]:
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else require(array, None, ["C", "A"])
+
+
+def _last_at_most(firsts: NDArray[Any], position: int) -> int:
+    which, span = 0, len(firsts)
+    while span > 1:
+        half = span // 2
+        which += half if firsts[which + half] <= position else 0
+        span -= half
+    return which
+
+
+def _are_consecutive(rows: NDArray[Any]) -> bool:
+    for index in range(1, len(rows)):
+        if rows[index] != rows[index - 1] + 1:
+            return False
+    return len(rows) > 0
+
+
+def _copy(source: NDArray[Any], start: int, out: Any, target: int, length: int) -> None:
+    for at in range(length):
+        out[target + at] = source[start + at]
+
+
+class Rule:
+    """What is done to the column at `index` of a batch. By default it is gathered as it is.
+
+    Args:
+        axis: ``(limit, tail, left, length, multiple)`` for its lists, if it has any.
+        padding: a scalar of the column's dtype. With None, lists go back to back.
+        null: a scalar for each null. With None, a null is kept if `keeps_nulls`, or else refused.
+        dtype: the dtype to which the values are widened, if any.
+    """
+
+    def __init__(
+        self,
+        index: int = 0,
+        axis: tuple[Any, ...] = (2**63 - 1, False, False, None, 1),
+        padding: Any = None,
+        null: Any = None,
+        dtype: Any = None,
+        most_cells: int = 2**62,
+        keeps_nulls: bool = True,
+        masks: bool = False,
+        is_plain: bool = False,
+    ) -> None:
+        self.limit, self.tail, self.left, length, self.multiple = axis
+        self.length = -1 if length is None else length
+        self.index, self.null, self.dtype, self.most_cells = index, null, dtype, most_cells
+        self.keeps_nulls, self.masks, self.is_plain = keeps_nulls, masks, is_plain
+        self.pads = padding is not None
+        self.padding = padding if self.pads and any(padding.tobytes()) else None
+
+
+class Gatherer:
+    """Gathers the same rows from one column after another, with one set of work arrays."""
+
+    def __init__(self, rows: NDArray[Any]) -> None:
+        self.given, self.rows = rows, rows
+        self.offsets: Any = None
+        self.is_run = _are_consecutive(self.rows)
+
+    def _make_work_arrays(self) -> None:
+        if self.offsets is None:
+            self.starts, self.targets = empty(len(self.rows), int64), empty(len(self.rows), int64)
+            self.offsets = empty(len(self.rows) + 1, int64)
+            self.kept = self.offsets
+
+    def gather(self, column: Any, rule: Rule) -> tuple[Any, Any, Any] | None:
+        """The values, the offsets of each axis, and the mask if padded or else the nulls.
+
+        It is None for a column that needs more than this loop does, or an error.
+        """
+        axes, chunks, missing = column.axes, column.values, column.nulls
+        if len(axes) > 1 or type(chunks) is not Chunks:
+            return None
+        offsets = []
+        mask = nulls = None
+        if axes:
+            self._make_work_arrays()
+            runs = axes[0]
+            longest = runs.choose(self.rows, rule.limit, rule.tail, self.starts, self.kept)
+            shape = self._place(longest, rule, chunks.width)
+            if shape is None:
+                return None
+            values = self._copied(chunks, shape, rule.padding)
+            if missing is not None:
+                nulls = self._copied(missing, shape, None)
+            if rule.masks:
+                mask = self._mask(shape)
+            if not rule.is_plain:
+                offsets.append(self.offsets.copy())
+        else:
+            values = self._taken(chunks)
+            if missing is not None:
+                nulls = self._taken(missing)
+        if values is None or (missing is not None and nulls is None):
+            return None
+        if values.size > rule.most_cells:
+            return None
+        if nulls is not None and rule.null is not None:
+            putmask(values, nulls, rule.null)
+        elif nulls is not None and rule.keeps_nulls:
+            mask = nulls
+        elif nulls is not None and count_nonzero(nulls):
+            return None
+        return values if rule.dtype is None else values.astype(rule.dtype), offsets, mask
+
+    def _place(self, longest: int, rule: Rule, width: int) -> tuple[int, ...] | None:
+        """Write where each run goes, and return the shape."""
+        count = len(self.rows)
+        size = longest if rule.length < 0 else rule.length
+        if not 0 <= longest <= size <= _MOST_BYTES or rule.multiple > _MOST_BYTES:
+            return None
+        size = (size + rule.multiple - 1) // rule.multiple * rule.multiple
+        self.cells = count * size if rule.pads else int(self.kept[count])
+        if self.cells > _MOST_BYTES // max(width, 1):
+            return None
+        for index in range(count):
+            target = index * size if rule.pads else self.kept[index]
+            if rule.left:
+                target += size - (self.kept[index + 1] - self.kept[index])
+            self.targets[index] = target
+        if rule.pads:
+            return count, size
+        return (self.cells,)
+
+    def _copied(self, chunks: Chunks, shape: tuple[int, ...], padding: Any) -> Any:
+        # Zeroed bytes need no view of another type, and each tensor gets a storage of its own.
+        # Empty ones would all have one address, which torch.save refuses.
+        memory = bytearray(max(self.cells * chunks.width, 1))
+        values = ndarray(shape + chunks.dense, chunks.dtype, memory)
+        if padding is not None:
+            values.fill(padding)
+        return values if chunks.copy(self.starts, self.kept, self.targets, memory) else None
+
+    def _mask(self, shape: tuple[int, ...]) -> NDArray[Any]:
+        memory = bytearray(max(self.cells, 1))
+        cells = memory
+        for index in range(len(self.rows)):
+            target = self.targets[index]
+            for cell in range(target, target + self.kept[index + 1] - self.kept[index]):
+                cells[cell] = 1
+        return ndarray(shape, bool, memory)
+
+    def _taken(self, chunks: Chunks) -> Any:
+        """One item for each row."""
+        count, is_whole = len(self.rows), len(chunks.pieces) == 1
+        if self.is_run:
+            which = 0 if is_whole else _last_at_most(chunks.firsts, self.rows[0])
+            array, start = chunks.arrays[which], self.rows[0]
+            start -= 0 if is_whole else chunks.firsts[which]
+            if 0 <= start <= len(array) - count:
+                return array[start : start + count].copy()
+        if is_whole:
+            return chunks.arrays[0].take(self.given, 0)
+        if count > _MOST_BYTES // max(chunks.width, 1):
+            return None
+        self._make_work_arrays()
+        for index in range(count):
+            self.starts[index] = self.rows[index]
+            self.targets[index] = self.kept[index] = index
+        self.kept[count] = self.cells = count
+        return self._copied(chunks, (count,), None)
+
+
+def gather_columns(rules: list[Rule], columns: list[Any], finish: Any) -> list[int]:
+    """Replace the selections in `columns` that have a rule with what `Gatherer.gather` gives.
+
+    Under a plain rule, that is ``finish(values)``. Returns the places of the others, and of those
+    that are left as they were.
+    """
+    unfinished = []
+    gatherer = None
+    for rule in rules:
+        if not 0 <= rule.index < len(columns):
+            raise IndexError(rule.index)
+        selection = columns[rule.index]
+        rows = selection.rows
+        if gatherer is None or gatherer.given is not rows:
+            gatherer = Gatherer(rows)
+        gathered = gatherer.gather(selection.source, rule)
+        if gathered is not None:
+            columns[rule.index] = finish(gathered[0]) if rule.is_plain else gathered
+        if gathered is None or not rule.is_plain:
+            unfinished.append(rule.index)
+    return unfinished
