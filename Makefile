@@ -6,7 +6,7 @@ WHEELS ?= build/wheels
 GPU_PYTHON_VERSION ?= 3.12
 KERNELS := $(foreach types,$(wildcard datapipes_ext/kernels/*.pxd),$(types) $(types:.pxd=.py))
 
-.PHONY: demo test test-stack lint reference bench asan gpu gpu-build gpu-wheels
+.PHONY: demo test test-stack sweep lint reference bench asan gpu gpu-build gpu-wheels
 
 demo: $(VENV)/.demo $(VENV)/.built
 	$(BIN)/python examples/demo.py $(DATA)
@@ -17,6 +17,10 @@ test: $(VENV)/.test $(VENV)/.built
 # Against Hugging Face's Trainer, Accelerate, Lightning, Ray and TorchRec.
 test-stack: $(VENV)/.stack $(VENV)/.torchrec $(VENV)/.built
 	PYTHONPATH=$(CURDIR)/$(VENV)/torchrec $(BIN)/python -m pytest -q tests/stack
+
+# join_sequences(model=...) on every causal architecture of transformers. It takes some minutes.
+sweep: $(VENV)/.test $(VENV)/.built
+	$(BIN)/python -m tests.stack.sweep $(ONLY)
 
 lint: $(VENV)/.lint $(VENV)/.built
 	$(BIN)/ruff check .
@@ -44,7 +48,7 @@ asan: $(VENV)/.lint
 # Tests and benchmarks on a GPU, offline, with the Python at hand. That needs torch, Triton, pyarrow,
 # Cython, pytest and Hypothesis. It needs torchdata and TensorDict too, or the wheels of `gpu-wheels`.
 GPU_PYTHON = PYTHONPATH=$(CURDIR)/build/gpu/site$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
-GPU_TESTS := tests/device/test_cuda.py tests/kernels/test_triton.py
+GPU_TESTS := tests/device/test_cuda.py tests/device/test_cuda_models.py tests/kernels/test_triton.py
 
 gpu: gpu-build
 	$(GPU_PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"

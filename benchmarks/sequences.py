@@ -14,7 +14,7 @@ import torch
 
 import datapipes_ext as dx
 
-from .harness import Case, Figure, Peer, duration, optional
+from .harness import Case, Figure, Peer, duration, last_of, optional
 
 LENGTH = 2048
 
@@ -145,6 +145,37 @@ def epochs():
         yield Case(title, partial(exhaust, ours), peers)
 
 
+def mixed_rows():
+    """Pre-training from two corpora: each batch is a list of eight packed rows."""
+    arrows = [corpus(draw_lengths(8_000, median).clip(max=LENGTH)) for median in (400, 200)]
+    tables = [*map(dx.Table.from_arrow, arrows)]
+    lists = dx.mix([table.pack_sequences(LENGTH, shuffle=True) for table in tables]).batch(8)
+    join = dx.JoinSequences(attention="positions")
+
+    def stacked(batches):
+        rows = [*map(join, batches)]
+        names = "input_ids", "labels", "position_ids"
+        return {name: torch.cat([row[name] for row in rows]) for name in names}
+
+    ours, theirs = lists.join_sequences(attention="positions"), lists.map(stacked)
+    peer = Peer("joining each row, then torch.cat", partial(last_of, theirs), 2)
+    inputs = operator.itemgetter("input_ids", "labels", "position_ids")
+    yield Case("an epoch of mixed rows, in batches of 8", partial(last_of, ours), [peer], inputs)
+
+
+def trying_a_model():
+    if transformers := optional("transformers"):
+        sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+        heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
+        model = transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(vocab_size=49152, **sizes, **heads)
+        )
+        start = time.perf_counter()
+        dx.JoinSequences(model=model)
+        seconds = time.perf_counter() - start
+        yield Figure("the check on a model of 135M weights", duration(seconds), "1 s", seconds <= 1)
+
+
 def flatten_by_hand(rows):
     lists = [row["input_ids"] for row in rows]
     lengths = np.fromiter(map(len, lists), np.int64, len(lists))
@@ -171,4 +202,6 @@ def cases():
     yield from planning()
     yield from planning_at_scale()
     yield from epochs()
+    yield from mixed_rows()
     yield from flattening()
+    yield from trying_a_model()

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from .containers.runs import lengths_of
 from .epochs.packing import PlannedPacking
 from .epochs.packing_pools import PooledPacking
 from .errors import quote
+from .sequences.token_fields import TOKENS, has_labels
 from .tables.base import store_of
 from .tree import records
 
@@ -86,6 +87,13 @@ def _as_laid_out(column: Tensor | Ragged, batch: Any) -> tuple[Tensor | Ragged, 
     return documents, (len(column), batch.length, *documents.shape[2:])
 
 
+def _labelled(batch: Any) -> list[bool]:
+    """Whether each document has a label, if the batch has labels and shows its documents."""
+    is_joined = isinstance(batch, Mapping) and "position_ids" in batch
+    found = None if is_joined and isinstance(batch.get(TOKENS), Tensor) else has_labels(batch)
+    return [] if found is None else found.tolist()
+
+
 def _describe_packing(packing: PlannedPacking | PooledPacking) -> str:
     tally, packer = packing.tally, packing.options.packer
     fill = tally.packed_tokens / max(tally.rows * packer.length, 1)
@@ -104,8 +112,9 @@ def padding_report(pipe: Iterable[Any], batches: int = 100) -> None:
     field  dtype  p50  p90  p99  max  real   largest batch
     ids    int64  3    10   10   10   66.7%  (2, 10) = 20
 
-    For `pack_sequences` it also prints how full the rows are, and how many tokens were cut or
-    dropped. A pipe that has a state is put back where it was.
+    It also counts any documents that have no label to learn from. For `pack_sequences` it prints
+    how full the rows are, and how many tokens were cut or dropped. A pipe that has a state is put
+    back where it was.
 
     Args:
         pipe: gives batches that are not yet padded, or are padded with ``mask=True``.
@@ -116,8 +125,10 @@ def padding_report(pipe: Iterable[Any], batches: int = 100) -> None:
     stateful: Any = pipe if hasattr(pipe, "load_state_dict") else None
     state = None if stateful is None else stateful.state_dict()
     fields: dict[str, _Field] = {}
+    labelled: list[bool] = []
     for batch in itertools.islice(pipe, check_count("batches", batches, 1)):
         packed = batch if isinstance(batch, Padded | Tensor) else collate(batch, AS_IT_IS)
+        labelled += _labelled(batch)
         for name, column in _columns(packed, ""):
             fields.setdefault(name, _Field()).add(*_as_laid_out(column, batch))
     if state is not None and state.get("position", 0) is not None:
@@ -129,6 +140,11 @@ def padding_report(pipe: Iterable[Any], batches: int = 100) -> None:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
     if any(field.may_hide_padding for field in fields.values()):
         print(f"\n{_UNKNOWN_SHARE}")
+    if not all(labelled):
+        print(
+            f"\nNo label to learn from: {labelled.count(False):,} of the {len(labelled):,} "
+            "documents in these batches."
+        )
     for link in getattr(getattr(pipe, "_chain", None), "links", ()):
         # Where workers packed a stream, this process has counted nothing.
         if isinstance(link, PlannedPacking | PooledPacking) and link.tally.documents:

@@ -32,7 +32,7 @@ def load_documents(path=None):
     return table.with_columns(labels=table["input_ids"])
 
 
-def train(name, pipe):
+def build_model():
     torch.manual_seed(0)
     config = LlamaConfig(
         vocab_size=256,
@@ -41,8 +41,11 @@ def train(name, pipe):
         num_hidden_layers=2,
         num_attention_heads=2,
     )
+    return dx.to_device(LlamaForCausalLM(config), "auto")
+
+
+def train(name, model, pipe):
     loader = dx.Loader(pipe.cycle().header(STEPS), device="auto")
-    model = dx.to_device(LlamaForCausalLM(config), "auto")
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     useful, start = 0, time.perf_counter()
     for step, batch in enumerate(loader):
@@ -59,9 +62,10 @@ def train(name, pipe):
 def main(path=None):
     table = load_documents(path)
     padded = table.sample_batches(ROWS, shuffle=True)
-    train("padded", padded.pad_nested({"labels": -100}, max_length=LENGTH))
+    train("padded", build_model(), padded.pad_nested({"labels": -100}, max_length=LENGTH))
     packed = table.pack_sequences(LENGTH, ROWS, overflow="truncate", shuffle=True)
-    train("packed", packed.join_sequences(attention="positions"))
+    model = build_model()
+    train("packed", model, packed.join_sequences(model=model))
     dx.padding_report(packed)
 
 

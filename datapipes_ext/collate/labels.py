@@ -50,8 +50,8 @@ def finish_padded(batch: Any, *, may_be_cut: bool) -> None:
             finish_padded(value, may_be_cut=may_be_cut)
         elif isinstance(key, str) and key.endswith("labels") and _are_token_labels(value):
             prefix = key.removesuffix("labels")
-            masks = {prefix + name: batch.get(prefix + name) for name in LOSS_MASKS}
-            masks = {name: mask for name, mask in masks.items() if isinstance(mask, Tensor)}
+            names = [prefix + name for name in LOSS_MASKS]
+            masks = {name: batch[name] for name in names if isinstance(batch.get(name), Tensor)}
             for name, mask in masks.items():
                 if mask.shape != value.shape:
                     raise ValueError(

@@ -78,7 +78,9 @@ class _Probe:
             ) from reason.__cause__
         if self.device.type != "cpu":
             dtypes.add(torch.float16)  # TensorFloat-32 is no more exact
-        self.tolerance = math.sqrt(max(torch.finfo(d).eps for d in {*dtypes, torch.float32}))
+        # Between two runs, rounding alone moves the outputs of a trained model by a tenth of this.
+        rounding = max(torch.finfo(dtype).eps for dtype in {*dtypes, torch.float32})
+        self.tolerance = 3 * math.sqrt(rounding)
         self.takes_three_axes = self._error_alone(torch.arange(_SIZE).expand(3, 1, -1)) <= _EQUAL
 
     def find_form(self, first_position: int | None) -> Form:
@@ -116,12 +118,13 @@ class _Probe:
         same, again, other_before, other_after = self._run_whole([first, first, *others])[
             :, _MIDDLE
         ]
-        if not _differs(other_before, same, again):
+        noise = self._noise(same, again)
+        if self._errors(other_before, same).max() <= noise:
             raise _Unfit(
                 "its outputs do not depend on earlier tokens, as with weights that start at zero, "
                 "so a leak would not show"
             )
-        return not _differs(other_after, same, again)
+        return bool(self._errors(other_after, same).max() <= noise)
 
     def _first_position(self) -> int:
         """The one with which a document comes out as it does without positions."""
@@ -168,7 +171,7 @@ class _Probe:
         for candidate in candidates:
             with contextlib.suppress(_Unfit):
                 found = self._run_packed(candidate, [[document]])[0]
-                errors[candidate] = _errors(found, alone)[window:].mean().item()
+                errors[candidate] = self._errors(found, alone)[window:].mean().item()
         fitting = [each for each in errors if errors[each] <= self.tolerance]
         if not fitting:
             raise _Unfit
@@ -176,18 +179,39 @@ class _Probe:
 
     def _check(self, form: Form) -> None:
         row = [self.before, self.document, self.after]
-        rows = [row, row, [self.other_before, self.document, self.other_after]]
+        other_row = [self.other_before, self.document, self.other_after]
+        other_end = [self.before, self.document[:-1] + self.other_after[:1], self.after]
+        rows = [row, row, other_row, other_end, [self.document[:1]] * _ROW]
         for axes in (1, 3) if self.takes_three_axes else (1,):
-            same, again, other = self._run_packed(form, rows, _ROW, axes)[:, _MIDDLE]
-            if _differs(other, same, again):
+            outputs = self._run_packed(form, rows, _ROW, axes)
+            same, again, other, ended = outputs[:4, _MIDDLE]
+            noise = self._noise(same, again)
+            if self._errors(other, same).max() > noise:
                 raise _Unfit("a document sees its neighbours")
+            if (self._errors(ended[:-1], same[:-1]).max() <= noise) != form.causal:
+                raise _Unfit("its tokens do not see each other as they do alone")
+            # A document of one token sums nothing in attention, so it is rounded alike anywhere.
+            if self._errors(outputs[4, 1:], outputs[4, 0]).min() > noise:
+                raise _Unfit("a document's outputs depend on its place in the row")
             # Some models treat a batch of one row differently.
             single = self._run_packed(form, [row], None, axes)[0, _MIDDLE]
             for found in (same, single):
                 # The median, since rounding may send a token to another expert.
-                error = _errors(found, self.alone).median().item()
-                if not error <= self.tolerance:
+                error = self._errors(found, self.alone).median().item()
+                if error > self.tolerance:
                     raise _Unfit(f"a document's outputs change by {error:.1%}")
+
+    def _errors(self, found: Tensor, expected: Tensor) -> Tensor:
+        """The error at each token, as a share of how much the outputs of two tokens differ."""
+        spread = torch.linalg.vector_norm(self.alone - self.alone.mean(0), dim=-1).mean()
+        errors: Tensor = torch.linalg.vector_norm(found - expected, dim=-1) / spread.clamp(
+            min=1e-30
+        )
+        return errors
+
+    def _noise(self, same: Tensor, again: Tensor) -> float:
+        """A bound on the error between equal outputs, from those of two equal rows."""
+        return max(4 * self._errors(again, same).max().item(), _EQUAL)
 
     def _error_alone(self, positions: Tensor) -> float:
         """How much the outputs of the document change when it is given these positions."""
@@ -196,7 +220,7 @@ class _Probe:
         except _Unfit:
             return math.inf
         is_taken = "position_ids" not in self.refused_keys
-        return _errors(found, self.alone).max().item() if is_taken else math.inf
+        return self._errors(found, self.alone).max().item() if is_taken else math.inf
 
     def _run_whole(self, documents: Sequence[list[int]], **given: Tensor) -> Tensor:
         """The outputs for a document in each row, with no more inputs than the model needs."""
@@ -246,23 +270,12 @@ def _for_each_token(output: Any, shape: torch.Size) -> Tensor:
         if isinstance(part, Tensor) and part.is_floating_point() and part.shape[:2] == shape:
             if part.is_meta:
                 raise _Unfit("it is on the meta device")
+            if part.isnan().any():
+                raise _Unfit("it gives NaN")
             # Some models rule a token out with a logit of minus infinity.
             return part.reshape(*shape, -1).float().clamp(-1e6, 1e6)
     found = listed(describe(part) for part in parts if isinstance(part, Tensor))
     raise _Unfit(f"for tokens of shape {tuple(shape)} it gives {found or describe(output)}")
-
-
-def _errors(found: Tensor, expected: Tensor) -> Tensor:
-    """The error at each token, as a share of how much the outputs of the tokens differ."""
-    spread = torch.linalg.vector_norm(expected - expected.mean(0), dim=-1).mean()
-    errors: Tensor = torch.linalg.vector_norm(found - expected, dim=-1) / spread.clamp(min=1e-30)
-    return errors.nan_to_num(math.inf)
-
-
-def _differs(other: Tensor, same: Tensor, again: Tensor) -> bool:
-    """Whether `other` is further from `same` than the outputs of equal inputs are."""
-    noise = _errors(again, same).max().item()
-    return _errors(other, same).max().item() > max(4 * noise, _EQUAL)
 
 
 def _documents(vocabulary: int, sizes: Sequence[int]) -> list[list[int]]:
@@ -290,7 +303,7 @@ def _sliding_window(config: Any) -> int | None:
 
 
 def _text_config(model: nn.Module) -> Any:
-    config = next((each.config for each in model.modules() if hasattr(each, "config")), None)
+    config: Any = next((each.config for each in model.modules() if hasattr(each, "config")), None)
     return config.get_text_config() if hasattr(config, "get_text_config") else config
 
 

@@ -42,7 +42,8 @@ def main(names):
     for name in names or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         try:
             model = build(name)
-            model(input_ids=torch.tensor(documents([27])), use_cache=False)
+            with torch.no_grad():
+                model(input_ids=torch.tensor(documents([27])), use_cache=False)
         except Exception as error:
             unbuilt += 1
             print(f"{name:28} cannot be built tiny: {error!r:.100}", flush=True)

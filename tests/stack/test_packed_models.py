@@ -3,11 +3,15 @@
 import itertools
 
 import datasets
+import peft
 import pytest
 import torch
 import transformers
+import trl
 
 import datapipes_ext as dx
+
+from . import tiny_models
 
 SMALL = {
     "vocab_size": 50,
@@ -94,6 +98,105 @@ def test_encoders(name, first_position, implementation, form):
     assert_as_one_at_a_time(model, inputs, rows, lambda document: document["labels"])
 
 
+CAUSAL = transformers.AutoModelForCausalLM
+ENCODER = transformers.AutoModelForMaskedLM
+VISION = transformers.AutoModelForImageTextToText
+COMMON = {
+    **dict.fromkeys(["llama", "gpt2", "qwen3", "mpt", "mistral", "gemma2", "mixtral"], CAUSAL),
+    **dict.fromkeys(["bert", "roberta", "modernbert"], ENCODER),
+    **dict.fromkeys(["llava", "qwen2_5_vl"], VISION),
+}
+# Whether these can keep documents apart depends on the version of transformers, and its kernels.
+OTHERS = dict.fromkeys(["bloom", "mamba", "rwkv", "jamba", "lfm2", "blenderbot-small"], CAUSAL)
+OTHERS["paligemma"] = VISION
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("implementation", ["eager", None])
+@pytest.mark.parametrize("name", COMMON | OTHERS)
+def test_each_architecture_is_right_or_refused(name, implementation, dtype):
+    model = tiny_models.build(name, (COMMON | OTHERS)[name], implementation).to(dtype)
+    try:
+        join = dx.JoinSequences(model=model)
+    except ValueError as error:
+        assert name in OTHERS and "for_tokenizer" in str(error)
+        return
+    assert model(**join(tiny_models.documents())).logits.isfinite().all()
+    assert tiny_models.worst_error(model, join) < 2e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["mistral", "gemma2", "llama"])
+def test_a_mask_keeps_the_window_and_has_the_models_dtype(name, dtype):
+    model = tiny_models.build(name, implementation="eager").to(dtype)
+    join = dx.JoinSequences(model=model, attention="mask")
+    inputs = join(tiny_models.documents())
+    assert "attention_mask" in inputs and model(**inputs).loss.isfinite()
+    assert tiny_models.worst_error(model, join) < 2e-5
+
+
+def test_sizes_that_were_not_tried_are_refused():
+    model = tiny_models.build("mistral", sliding_window=2000, max_position_embeddings=4000)
+    join = dx.JoinSequences(model=model, attention="mask")
+    assert join([[5] * 2000, [6]])["input_ids"].shape == (1, 2001)
+    with pytest.raises(ValueError, match="sliding window of 2,000"):
+        join([[5] * 2001])
+    assert dx.join_sequences([[5] * 2001], model=model)["input_ids"].shape == (1, 2001)
+    join = dx.JoinSequences(model=tiny_models.build("llama4_text", attention_chunk_size=32))
+    assert join([[5] * 16] * 2)["input_ids"].shape == (1, 32)
+    with pytest.raises(ValueError, match="chunks of 32"):
+        join([[5] * 16] * 3)
+
+
+@torch.no_grad()
+def test_images_keep_their_positions_on_three_axes():
+    model = tiny_models.build("qwen2_5_vl", VISION, image_token_id=2)
+    vision, grid = model.config.vision_config, torch.tensor([[1, 4, 4]])
+    rows, expected = [], []
+    for ids in ([5, 2, 2, 2, 2, 6, 7], [8, 9, 10, 2, 2, 2, 2, 11]):
+        pixels = torch.randn(16, 3 * vision.temporal_patch_size * vision.patch_size**2)
+        tokens = torch.tensor([ids])
+        image = {"image_grid_thw": grid, "mm_token_type_ids": (tokens == 2).int()}
+        expected.append(model(tokens, pixel_values=pixels, **image).logits[0])
+        positions, _ = model.model.get_rope_index(tokens, **image)
+        rows.append({"input_ids": ids, "position_ids": positions[:, 0], "pixel_values": pixels})
+    images = {
+        "pixel_values": torch.cat([row["pixel_values"] for row in rows]),
+        "image_grid_thw": grid.repeat(2, 1),
+    }
+    found = model(**dx.join_sequences(rows, model=model), **images).logits[0]
+    torch.testing.assert_close(found, torch.cat(expected))
+
+
+def test_rows_from_trls_pack_dataset_keep_their_documents():
+    model = build(CAUSAL, "llama", "sdpa")
+    rows = datasets.Dataset.from_list([{"input_ids": d["input_ids"]} for d in DOCUMENTS])
+    packed = trl.pack_dataset(rows, 16)
+    assert len(packed) < len(DOCUMENTS)
+    expected = model(**dx.join_sequences(DOCUMENTS, model=model)).loss
+    for batch in (packed[:], list(packed), *dx.Table.from_arrow(packed).pack_sequences(32, 4)):
+        torch.testing.assert_close(model(**dx.join_sequences(batch, model=model)).loss, expected)
+
+
+@pytest.mark.parametrize("name", ["llama", "mpt", "bloom"])
+def test_a_model_with_adapters_gets_the_form_of_its_base(name):
+    base = tiny_models.build(name)
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+    model = peft.get_peft_model(base, lora).train()
+    if name == "bloom":
+        with pytest.raises(ValueError, match="Pad its batches instead"):
+            dx.JoinSequences(model=model)
+    else:
+        join = dx.JoinSequences(model=model)
+        assert tiny_models.worst_error(model.eval(), join) < 2e-5
+
+
+def test_a_model_with_no_output_for_each_token_is_refused():
+    model = build(transformers.AutoModelForSequenceClassification, "bert", "sdpa")
+    with pytest.raises(ValueError, match=r"gives .*shape \(1, 2\)"):
+        dx.JoinSequences(model=model)
+
+
 def test_plain_rows_give_what_the_flattening_collator_of_transformers_gives():
     theirs = transformers.DataCollatorWithFlattening(
         return_flash_attn_kwargs=True, return_seq_idx=True
@@ -136,12 +239,8 @@ def test_trainer_with_the_stage_has_the_loss_of_a_packed_pipe(tmp_path):
     arguments = transformers.TrainingArguments(
         tmp_path, per_device_train_batch_size=9, max_steps=1, use_cpu=True, report_to=[]
     )
-    pipe = (
-        dx.Table.from_arrow(rows)
-        .pack_sequences(24, 3, shuffle=True)
-        .join_sequences(attention="positions")
-    )
+    pipe = dx.Table.from_arrow(rows).pack_sequences(24, 3, shuffle=True).join_sequences(model=model)
     (batch,) = dx.Loader(pipe)
     expected = model(**batch).loss.item()
-    trainer = transformers.Trainer(model, arguments, dx.JoinSequences(attention="positions"), rows)
+    trainer = transformers.Trainer(model, arguments, dx.JoinSequences(model=model), rows)
     assert trainer.train().training_loss == pytest.approx(expected, rel=1e-4)

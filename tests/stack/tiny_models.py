@@ -23,18 +23,25 @@ _SIZES = {
     4: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers "
     "num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads",
     2: "num_attention_heads n_head n_heads num_heads decoder_attention_heads depth "
-    "encoder_attention_heads num_key_value_heads num_experts_per_tok moe_topk moe_k "
+    "encoder_attention_heads num_key_value_heads num_experts_per_tok moe_topk "
+    "moe_k num_experts_per_token "
     "linear_num_key_heads linear_num_value_heads attn_layer_period",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace attn_layer_offset",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
+# Some configs have no default for these.
+_NEEDED = {"num_key_value_heads", "head_dim", "num_experts_per_tok", "n_routed_experts"}
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
 _OWN_SIZES = {
     "bamba": {"mamba_d_head": 16, "attn_layer_indices": [1]},
+    "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_d_head": 16},
+    "gemma3n_text": {"num_kv_shared_layers": 0, "intermediate_size": 64},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"mamba_d_head": 16},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 4},
+    "qwen2_5_vl_vision": {"window_size": 112},
     "qwen2_5_vl_text": {"rope_parameters": _MROPE},
     "qwen2_vl_text": {"rope_parameters": _MROPE},
     "qwen3_vl_text": {"rope_parameters": _MROPE},
@@ -47,7 +54,7 @@ def _tiny(config):
     for name, value in vars(config).items():
         if isinstance(value, transformers.PreTrainedConfig):
             arguments[name] = {"model_type": value.model_type, **_tiny(value)}
-        elif name in SIZES and (type(value) is int or name == "num_key_value_heads"):
+        elif name in SIZES and (type(value) is int or (value is None and name in _NEEDED)):
             arguments[name] = SIZES[name]
         elif name.endswith("_token_id") and type(value) is int and value >= VOCABULARY:
             arguments[name] = 1
