@@ -23,12 +23,14 @@ if TYPE_CHECKING:
     from .datapipes.parquet import read_parquet
     from .datapipes.tabular import Table
     from .loader import Loader
+    from .trainer import TrainerMixin
 else:
     # These need pyarrow or torchdata, which would slow every import.
     _LAZY = {
         "Table": ".datapipes.tabular",
         "read_parquet": ".datapipes.parquet",
         "Loader": ".loader",
+        "TrainerMixin": ".trainer",
     }
 
     def __getattr__(name: str) -> Any:
@@ -56,6 +58,7 @@ __all__ = [
     "Table",
     "ToDevice",
     "ToMultiEmbedding",
+    "TrainerMixin",
     "as_datapipe",
     "join_sequences",
     "mix",

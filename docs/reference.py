@@ -27,9 +27,10 @@ HOOKS = {
     "MapPipe": {"dataset"},
     "PackNested": {"size_rule"},
     "PadNested": {"size_rule"},
+    "TrainerMixin": set(vars(dx.TrainerMixin)),
 }
 # Users get these from other calls, and do not construct them.
-NOT_CONSTRUCTED = {"IterPipe", "MapPipe", "Padded", "Table"}
+NOT_CONSTRUCTED = {"IterPipe", "MapPipe", "Padded", "Table", "TrainerMixin"}
 
 
 def call(name, function):

@@ -45,6 +45,28 @@ def test_causal_fine_tuning():
     assert_same_loss(r.llama, r.collate(r.table[:]), rows, shift=1)
 
 
+def test_chats():
+    r = recipe("Chats")
+    rows = [r.encode(chat, r.tokenizer) for chat in r.chats]
+    for row in rows:
+        kept = torch.tensor(row.pop("assistant_masks")) == 1
+        row["labels"] = torch.tensor(row["labels"]).where(kept, -100)
+    for batch in (*r.padded, *r.packed):
+        assert_same_loss(r.llama, batch, rows, shift=1)
+
+
+def test_gradient_accumulation():
+    r = recipe("Gradient accumulation")
+    batches = next(iter(r.pipe))
+    r.llama.zero_grad()
+    r.accumulate(batches)
+    names = "input_ids", "labels", "position_ids"
+    whole = {name: torch.cat([batch[name] for batch in batches]) for name in names}
+    weights = list(r.llama.parameters())
+    expected = torch.autograd.grad(r.llama(**whole, use_cache=False).loss, weights)
+    assert_close([weight.grad for weight in weights], expected)
+
+
 def test_seq2seq():
     r = recipe("Seq2seq")
     assert_same_loss(r.t5, r.batch, r.rows, shift=0)

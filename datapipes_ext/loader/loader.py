@@ -162,6 +162,11 @@ class Loader:
         """How many batches this rank gets in the whole of the current epoch."""
         return self._progress.length(self._chain, self._readers(), self.seed)
 
+    @property
+    def steps_left(self) -> int:
+        """How many batches this rank still gets in the current epoch."""
+        return len(self) - self._progress.steps_before - self._progress.position
+
     def __iter__(self) -> Iterator[Any]:
         self._readers()
         if isinstance(self._pipe, IterPipe):

@@ -1,6 +1,7 @@
 """One rank of test_accelerate.py."""
 
 import json
+import runpy
 import sys
 from pathlib import Path
 
@@ -36,5 +37,8 @@ report = {
     "dispatched shuffle": read(accelerator.prepare(DataLoader(dx.as_datapipe(rows).shuffle(), 2))),
     "pipe in workers": read(sharding.prepare(DataLoader(pipe, 1, num_workers=2))),
 }
+recipes = runpy.run_path(Path(__file__).parents[1] / "recipes.py")
+trained = recipes["run_recipe"]("Accelerate with a schedule")
+report |= {"rates": trained["rates"], "weights": trained["llama"].lm_head.weight.tolist()}
 Path(sys.argv[1], f"{accelerator.process_index}.json").write_text(json.dumps(report))
 accelerator.end_training()

@@ -28,12 +28,15 @@ def test_skip_first_batches(workers, sized):
     assert list(skip_first_batches(resumed, 2)) == epochs[1][2:]
 
 
-def test_prepare_on_two_ranks(tmp_path):
+def test_two_ranks(tmp_path):
     result = torchrun(Path(__file__).with_name("accelerate_rank.py"), tmp_path)
     assert result.returncode == 0, result.stderr
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
     for name in ("Loader", "planner for one rank", "dispatched shuffle"):
         assert sorted(first[name] + second[name]) == list(range(24))
+    # The recipe with a schedule uses all of it, and both ranks take each step together.
+    assert first["weights"] == second["weights"] and first["rates"] == second["rates"]
+    assert first["rates"] == pytest.approx([1e-3, 0.75e-3, 0.5e-3, 0.25e-3])
     for report in (first, second):
         assert report["skipped"] == report["Loader"][3:]
         for name in ("planner", "pipe", "shuffle", "pipe in workers"):
