@@ -9,18 +9,23 @@ import numpy as np
 import pyarrow as pa
 
 from ..batching.splitting import split_rows
-from ..checks import check_seed
+from ..checks import check_count, check_seed
 from ..collate.batches import collate
 from ..collate.options import as_it_is
 from ..containers.packed import PackedBatch
 from ..errors import describe, listed
-from ..tables.columns.storing import store_arrow, store_packed, store_table
+from ..tables.arrow_export import frame_as_arrow, read_by_arrow
+from ..tables.columns.stored import Columns, Path, leaves, spell_path
+from ..tables.columns.storing import store_arrow, store_given, store_packed, store_table
 from ..tables.columns.times import TimeUnit, check_time_unit
+from ..tables.mapped.arrow_files import ArrowFiles
+from ..tables.mapped.token_files import TokenFiles
+from ..tables.mapped.writing import write
 from ..tables.parquet.cursors import read_all
 from ..tables.parquet.files import ParquetFiles
 from ..tables.parquet.finding import Paths
 from ..tables.parquet.schemas import SchemaLike
-from ..tables.store import Store
+from ..tables.store import Store, mapped_store
 from ..tables.table import BaseTable
 from ..tables.views.groups import group_numbers
 from ..tree import records
@@ -47,16 +52,18 @@ class Table(BaseTable):
     {'items': tensor([[3, 0],
             [1, 2]]), 'shop': ['b', 'a']}
 
-    Build one with `from_parquet`, `from_arrow` or `from_rows`. A batch is a dict of `Ragged`
-    (lists, and numbers that may be null), tensors (numbers and fixed-size lists), dicts (structs)
-    and lists (all else). Workers share a table rather than copy it.
+    Build one with `from_parquet`, `from_arrow` or `from_rows`, or map files with `open` or
+    `from_tokens`. A batch is a dict of `Ragged` (lists, and numbers that may be null), tensors
+    (numbers and fixed-size lists), dicts (structs) and lists (all else). Workers share a table
+    rather than copy it.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError(
             "A Table is built by one of its class methods: Table.from_rows(rows) for Python "
             "records, Table.from_arrow(data) for a dict of columns, an Arrow table, a DataFrame "
-            "or a Hugging Face dataset, or Table.from_parquet(path)."
+            "or a Hugging Face dataset, Table.from_parquet(path), Table.open(path) for Arrow "
+            "files, or Table.from_tokens(path)."
         )
 
     if not TYPE_CHECKING:  # so that type checkers still find misspelt names
@@ -69,6 +76,59 @@ class Table(BaseTable):
                     "batches, and as_datapipe(table) gives a pipe of rows."
                 )
             raise AttributeError(f"{type(self).__name__!r} has no attribute {name!r}.{advice}")
+
+    @classmethod
+    def write(cls, data: Any, path: str | os.PathLike[str]) -> Self:
+        """Write one file of plain Arrow IPC in bounded memory, and return it opened.
+
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     batches = [{"ids": [[1, 2], [3]]}, {"ids": [[4]]}]
+        ...     Table.write(batches, f"{folder}/corpus.arrow")["ids"].tolist()
+        [[1, 2], [3], [4]]
+
+        The file appears only once it is whole, so a write that is cut short harms no older copy.
+
+        Args:
+            data: a table, anything that `from_arrow` takes, a pyarrow dataset, or an iterable of
+                batches, such as a `Loader`. Each is a dict of columns, a list of rows or a frame.
+            path: the file to write or replace.
+        """
+        if isinstance(data, Mapping) or _is_hugging_face(data, "Dataset"):
+            data = cls.from_arrow(data)
+        return cls.open(write(data, path))
+
+    @classmethod
+    def open(cls, paths: Paths, *, time_unit: TimeUnit | None = None) -> Self:
+        """Map files of Arrow IPC, from `write`, pyarrow, Polars or `datasets`.
+
+        The values stay in the files, which workers and pickles open again by their paths.
+
+        Args:
+            paths: a local file, a folder or a glob, or a list of them.
+            time_unit: as in `from_arrow`.
+        """
+        return cls._of({}, 0)._with(mapped_store(ArrowFiles(paths, check_time_unit(time_unit))))
+
+    @classmethod
+    def from_tokens(cls, paths: Paths, *, dtype: Any = None, eos: int | None = None) -> Self:
+        """Map token files as the column ``input_ids``, with a row for each document.
+
+        >>> import numpy, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     numpy.array([5, 6, 0, 7, 0], "uint16").tofile(f"{folder}/train.bin")
+        ...     Table.from_tokens(folder, dtype="uint16", eos=0)["input_ids"].tolist()
+        [[5, 6, 0], [7, 0]]
+
+        Args:
+            paths: a local file, a folder or a glob, or a list of them. A file is Megatron's
+                ``.bin`` with its ``.idx``, a ``.npy``, or tokens with or without llm.c's header.
+            dtype: the type of the tokens, where the file does not say.
+            eos: the token that ends a document, where there is no index. Finding those reads the
+                files once. Without it, a file is one document.
+        """
+        eos = None if eos is None else check_count("eos", eos)
+        return cls._of({}, 0)._with(mapped_store(TokenFiles(paths, dtype, eos)))
 
     @classmethod
     def from_parquet(
@@ -116,30 +176,26 @@ class Table(BaseTable):
         Values are not copied, so what is memory-mapped stays so.
 
         Args:
-            data: anything that exports an Arrow table, or a dict of columns.
+            data: anything that exports an Arrow table, or a dict of columns in any form that
+                `with_columns` takes.
             time_unit: "s", "ms", "us" or "ns". Timestamps, dates and durations become int64
                 counts of it, rounded down. By default they are Python objects.
         """
         check_time_unit(time_unit)
-        pandas, datasets = sys.modules.get("pandas"), sys.modules.get("datasets")
-        if datasets and isinstance(data, datasets.Dataset):
+        if _is_hugging_face(data, "Dataset"):
             return cls._from_hugging_face(data, time_unit)
-        if datasets and isinstance(data, datasets.DatasetDict | datasets.IterableDatasetDict):
+        if _is_hugging_face(data, "DatasetDict") or _is_hugging_face(data, "IterableDatasetDict"):
             raise TypeError(
                 f"from_arrow needs one split of a dataset, and this has {listed(data)}. Choose "
                 'one, as in dataset["train"].'
             )
-        if pandas and isinstance(data, pandas.DataFrame):
-            data = pa.Table.from_pandas(data, preserve_index=any(data.index.names))
-        elif isinstance(data, Mapping) or any(
-            hasattr(data, f"__arrow_c_{kind}__") for kind in ("stream", "array")
-        ):
-            data = data if isinstance(data, pa.Table) else pa.table(data)
-        else:
+        if isinstance(data, Mapping):
+            return cls._of(*_store_dict(data, time_unit))
+        if (table := frame_as_arrow(data)) is None:
             raise TypeError(
                 f"from_arrow needs a table that speaks Arrow, got {describe(data)}. {_advice(data)}"
             )
-        return cls._of(store_table(data, time_unit=time_unit), data.num_rows)
+        return cls._of(store_table(table, time_unit=time_unit), table.num_rows)
 
     @classmethod
     def _from_hugging_face(cls, dataset: Any, time_unit: TimeUnit | None) -> Self:
@@ -247,9 +303,33 @@ def _hugging_face_store(dataset: Any, time_unit: TimeUnit | None) -> Store:
     return Table._from_hugging_face(dataset, time_unit)._store
 
 
+def _is_hugging_face(data: Any, kind: str) -> bool:
+    return isinstance(data, getattr(sys.modules.get("datasets"), kind, ()))
+
+
+def _store_dict(data: Mapping[Any, Any], time_unit: TimeUnit | None) -> tuple[Columns, int]:
+    """The columns and their size. Python's values get the types that pyarrow gives them."""
+
+    def store(values: Any, path: Path) -> Any:
+        if isinstance(values, Mapping):
+            return {name: store(field, (*path, name)) for name, field in values.items()}
+        if (column := read_by_arrow(values)) is None:
+            return store_given(values, path)
+        return store_arrow(column, path, time_unit=time_unit)
+
+    columns = store(data, ())
+    sizes = {len(column): path for path, column in leaves(columns)}
+    if len(sizes) > 1:
+        (size, first), (other, second), *_ = sizes.items()
+        raise ValueError(
+            f"Column {spell_path(second)} has {other:,} rows, but {spell_path(first)} has {size:,}."
+        )
+    return columns, max(sizes, default=0)
+
+
 def _advice(data: Any) -> str:
     if isinstance(data, str | os.PathLike):
-        return "For a file, use from_parquet, or read it with pyarrow.csv or pyarrow.json first."
+        return "For a file, use from_parquet or open, or read it with pyarrow.csv or pyarrow.json."
     if hasattr(data, "collect"):
         return "If it is a lazy frame, call its collect() first."
     return "For Python rows, use from_rows."

@@ -1,13 +1,13 @@
-"""The hot loops. They know only lists and buffers, and hold no policy."""
+"""The hot loops. They know only lists and buffers, file_offsets, and hold no policy."""
 
 import functools
 import warnings
 
-from . import batching, buffers, gather, lists, nested, reductions, sequences
+from . import batching, buffers, file_offsets, gather, lists, nested, reductions, sequences
 
 COMPILED: bool = not any(
     str(module.__file__).endswith(".py")
-    for module in (batching, buffers, gather, lists, nested, reductions, sequences)
+    for module in (batching, buffers, file_offsets, gather, lists, nested, reductions, sequences)
 )
 
 

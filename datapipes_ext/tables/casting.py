@@ -47,8 +47,13 @@ def plain_type(kind: Any, decode: Decoding = "nothing") -> pa.DataType:
 
 
 def cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Arrow's own cast takes a list view's offsets for those of a list, and loses items."""
-    return array if array.type == kind else _without_list_views(array).cast(kind)
+    """Arrow's own cast loses items of list views, and cannot decode a dictionary of views."""
+    if array.type == kind:
+        return array
+    if "_view" in str(array.type):
+        array = _without_list_views(array)
+        array = array.cast(plain_type(array.type))
+    return array.cast(kind)
 
 
 def _without_list_views(array: Any) -> pa.Array:

@@ -5,9 +5,11 @@ import mmap
 import os
 import pickle
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing import context, reduction
 from typing import Any
+
+from .mapped.files import MappedFile
 
 
 def is_spawning() -> bool:
@@ -19,23 +21,37 @@ class Storage:
     """The columns that a table and its views have in common, so that workers map them once.
 
     Columns that lie in files already have a `recipe`: a function that gives a store of them, and
-    its arguments. A spawned worker follows that instead.
+    its arguments. A spawned worker follows that instead, and so does any pickle if the table
+    mapped those `files` itself.
     """
 
     def __init__(
-        self, columns: dict[Any, Any], recipe: tuple[Callable[..., Any], Any] | None = None
+        self,
+        columns: dict[Any, Any],
+        recipe: tuple[Callable[..., Any], Any] | None = None,
+        files: Sequence[MappedFile] = (),
     ) -> None:
-        self.columns, self.recipe = columns, recipe
+        self._columns, self.recipe, self.files = columns, recipe, files
+        self._process = os.getpid()
         self._shared: Shared | None = None
 
+    @property
+    def columns(self) -> dict[Any, Any]:
+        # A forked worker inherits the maps, and would die on touching a file that was cut short.
+        if self.files and self._process != os.getpid():
+            for file in self.files:
+                file.check_unchanged()
+            self._process = os.getpid()
+        return self._columns
+
     def __reduce__(self) -> tuple[Any, ...]:
-        if not is_spawning():
-            return Storage, (self.columns,)
-        if self.recipe is not None:
+        if self.recipe is not None and (self.files or is_spawning()):
             return _follow, self.recipe
+        if not is_spawning():
+            return Storage, (self._columns,)
         if self._shared is None:
-            self._shared = Shared(self.columns)
-            self.columns = self._shared.load()  # frees this process's own copy
+            self._shared = Shared(self._columns)
+            self._columns = self._shared.load()  # frees this process's own copy
         return Storage, (self._shared,)
 
 

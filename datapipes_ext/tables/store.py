@@ -3,7 +3,7 @@
 import copy
 import zlib
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -15,12 +15,24 @@ from ..containers.dtypes import Array
 from ..containers.indexing import positions
 from ..containers.ragged import Ragged
 from .columns.stored import Columns, Path, at_rows, leaves
+from .mapped.files import MappedFile
+from .mapped.paging import read_ahead
 from .rows import Rows
 from .sharing import Storage
 from .views.joining import join_columns
 from .views.pieces import cut_columns, parallel_to, window_columns
 
 _ROWS_IN_FINGERPRINT = 32
+
+
+class Mapped(Protocol):
+    """Files that hold a table. It pickles as their paths."""
+
+    @property
+    def mapped(self) -> list[MappedFile]: ...
+
+    def columns(self) -> tuple[Columns, int]:
+        """The columns, and the number of their rows."""
 
 
 class Store:
@@ -45,6 +57,9 @@ class Store:
         return rows if self.rows is None else self.rows.take(rows)
 
     def stored_rows(self) -> Array:
+        """All of them, which are about to be read in order."""
+        for file in self.storage.files:
+            file.expect(scan=True)
         return np.arange(self.size, dtype=np.int64) if self.rows is None else self.rows
 
     def sample(self, count: int) -> Array:
@@ -53,7 +68,10 @@ class Store:
 
     def defer(self, rows: Array) -> Rows:
         """The batch of these rows, which must be int64 and in range."""
-        return Rows(self.storage.columns, rows if self.rows is None else self.rows.take(rows))
+        batch = Rows(self.storage.columns, rows if self.rows is None else self.rows.take(rows))
+        if self.storage.files:
+            read_ahead(self.storage.files, batch.stored, batch.rows)
+        return batch
 
     def lengths(self, name: Any) -> Array | None:
         """The length of a column's list in each row, or None if it holds no lists."""
@@ -62,6 +80,9 @@ class Store:
 
     def parallel_to(self, name: Any) -> list[Path]:
         """The list columns that have the lengths of this one in every row."""
+        others = (column for path, column in leaves(self.columns) if path != (name,))
+        if not any(column.lengths(np.arange(0)) is not None for column in others):
+            return [(name,)]  # without reading the lengths
         return parallel_to(self.columns, (name,), self.stored_rows())
 
     def extents(self, names: list[Any] | None) -> Extents:
@@ -113,9 +134,11 @@ class Store:
         self, paths: Collection[Path], rows: Array, starts: Array, lengths: Array
     ) -> "Store":
         """A row for each piece of the lists at `paths`, with the other columns whole."""
-        return Store(
-            cut_columns(self.columns, paths, self.locate(rows), starts, lengths), len(rows)
-        )
+        columns = cut_columns(self.columns, paths, self.locate(rows), starts, lengths)
+        if self.storage.files:
+            cut = {path: column for path, column in leaves(columns) if path in paths}
+            read_ahead(self.storage.files, cut, np.arange(len(rows)))
+        return Store(columns, len(rows))
 
     def joined(self, *others: "Store") -> "Store":
         """The rows of this and the others, in order, with no value copied."""
@@ -131,12 +154,21 @@ class Store:
         sources = [store for store in (self, *arguments) if isinstance(store, Store)]
         in_files = any(store.storage.recipe for store in sources)
         store = copy.copy(self)
-        store.storage = Storage(columns, (method, (self, *arguments)) if in_files else None)
+        files = [*dict.fromkeys(file for each in sources for file in each.storage.files)]
+        store.storage = Storage(columns, (method, (self, *arguments)) if in_files else None, files)
         return store
 
     def _over_all(self, size: int, origin: str) -> "Store":
         self.size, self.rows, self._origin = size, None, origin
         return self
+
+
+def mapped_store(source: Mapped) -> Store:
+    """The rows of some files, which a worker or a pickle opens again."""
+    columns, size = source.columns()
+    store = Store(columns, size)
+    store.storage = Storage(columns, (mapped_store, (source,)), source.mapped)
+    return store
 
 
 def row_positions(index: Any, size: int) -> Array:

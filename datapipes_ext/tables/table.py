@@ -14,6 +14,7 @@ from ..containers.packed import nested_in
 from ..containers.ragged import Ragged
 from ..errors import describe, listed, quote
 from .base import StoredDataset
+from .columns.objects import ObjectColumn
 from .columns.stored import Columns, at_rows, leaves, spell_path
 from .columns.storing import store_given
 from .rows import row_of
@@ -85,6 +86,21 @@ class BaseTable(StoredDataset):
         if self._plain_store() is None:
             return [self[index] for index in indices]
         return self._store.defer(positions(indices, len(self)))
+
+    def lengths(self, name: Any) -> Tensor:
+        """The items in each row's list, or the bytes of its text. No value is read.
+
+        >>> Table.from_arrow({"items": [[1, 2], [3]]}).lengths("items")
+        tensor([2, 1])
+        """
+        (column,) = self._named([name], "lengths").values()
+        lengths = self._store.lengths(name)
+        if lengths is None and isinstance(column, ObjectColumn):
+            lengths = column.byte_lengths(column.locate(self._store.stored_rows()))
+        if lengths is None:
+            kind = "a struct" if type(column) is dict else column.kind
+            raise TypeError(f"lengths needs lists, text or bytes, but {quote(name)} holds {kind}.")
+        return torch.from_numpy(lengths)
 
     def select(self, names: Sequence[Any] | str) -> Self:
         """A table of just these columns, in this order. It shares their buffers.

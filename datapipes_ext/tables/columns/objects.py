@@ -16,16 +16,18 @@ import pyarrow.compute as pc
 
 from ...collate.inputs.arrow import LIST_TYPES, as_in_batches, ends_in_structs, to_list
 from ...collate.inputs.struct_lists import Records
-from ...collate.sizes import sizes_of_values
+from ...collate.sizes import as_extents, sizes_of_values
 from ...containers.dtypes import Array
 from ...containers.objects import Objects, of_objects
 from ...containers.runs import choose_runs, expand, lengths_of, offsets_of
 from ...kernels.gather import Runs
+from ..casting import cast, plain_type
 from .stored import StoredColumn, piece_offsets
 
 Chunk: TypeAlias = pa.Array | list[Any]
 _WORTH_REMEMBERING = 32  # the items of a list or dict that cost more to copy than to look up
 _UNKNOWN = pa.null()  # it does not say that the column holds no numbers
+_TEXT_TYPES, _BINARY_TYPES = (pa.string(), pa.large_string()), (pa.binary(), pa.large_binary())
 _TEXT = {str, type(None)}
 _IMMUTABLE = {*_TEXT, bytes, bool, int, float, complex, decimal.Decimal}
 _IMMUTABLE |= {datetime.datetime, datetime.date, datetime.time, datetime.timedelta}
@@ -44,7 +46,8 @@ class ObjectColumn(StoredColumn):
     @classmethod
     def of_arrow(cls, data: pa.ChunkedArray) -> Self:
         if "string_view" in str(data.type) or "binary_view" in str(data.type):
-            data = data.cast(map_type(_without_view, data.type))
+            kind = plain_type(data.type)
+            data = pa.chunked_array([cast(chunk, kind) for chunk in data.chunks], kind)
         return cls(data.chunks or [data.combine_chunks()])
 
     @classmethod
@@ -72,7 +75,7 @@ class ObjectColumn(StoredColumn):
         """The entries, as the rows of a batch have them or else `as_stored`."""
         if len(self.chunks) == 1:
             return _read(self.chunks[0], entries, as_stored)
-        parts, order = self._by_chunk(entries)
+        parts, order = self.by_chunk(entries)
         items = [item for chunk, local in parts for item in _read(chunk, local, as_stored)]
         return [items[position] for position in order.tolist()]
 
@@ -82,10 +85,10 @@ class ObjectColumn(StoredColumn):
     def to_arrow(self, entries: Array) -> pa.Array:
         if len(self.chunks) == 1 or not len(entries):
             return pc.take(self.chunks[0], entries)
-        parts, order = self._by_chunk(entries)
+        parts, order = self.by_chunk(entries)
         return pa.concat_arrays([pc.take(chunk, local) for chunk, local in parts]).take(order)
 
-    def _by_chunk(self, entries: Array) -> tuple[Iterator[tuple[Chunk, Array]], Array]:
+    def by_chunk(self, entries: Array) -> tuple[Iterator[tuple[Chunk, Array]], Array]:
         """Each chunk with its own entries, and the order that puts them back as they were.
 
         Arrow's own take would first join all chunks.
@@ -118,7 +121,16 @@ class ObjectColumn(StoredColumn):
         assert self.as_lists is not None
         return self.as_lists.cut(entries, starts, lengths)
 
+    def byte_lengths(self, entries: Array) -> Array | None:
+        """The bytes in each entry, from the offsets alone, if they are text or binary."""
+        if not all(kind in _TEXT_TYPES + _BINARY_TYPES for kind in self.kinds):
+            return None
+        lengths = [pc.binary_length(chunk).fill_null(0).to_numpy() for chunk in self.chunks]
+        return np.concatenate(lengths, dtype=np.int64).take(entries)
+
     def sizes(self, entries: Array) -> Array:
+        if all(kind in _BINARY_TYPES for kind in self.kinds):  # text counts its characters
+            return as_extents(self.byte_lengths(entries), len(entries))
         lists = self.as_lists
         return sizes_of_values(self.to_list(entries)) if lists is None else lists.sizes(entries)
 
@@ -192,13 +204,6 @@ def map_type(change: Callable[[pa.DataType], pa.DataType], kind: pa.DataType) ->
     elif isinstance(kind, pa.DictionaryType):
         kind = pa.dictionary(kind.index_type, map_type(change, kind.value_type))
     return change(kind)
-
-
-def _without_view(kind: pa.DataType) -> pa.DataType:
-    """Arrow cannot take rows from string views, which is how Polars hands text over."""
-    if kind == pa.string_view():
-        return pa.large_string()
-    return pa.large_binary() if kind == pa.binary_view() else kind
 
 
 def _as_text(items: list[Any]) -> pa.Array | None:

@@ -134,8 +134,8 @@ class ParquetFiles:
 
     def warn_if_poorly_shuffled(self, window_rows: int, lanes: int) -> None:
         """Warn if windows of so many rows, from so many open row groups, mix the rows little."""
-        sizes = np.array([group.rows for group in self.groups], np.float64)
-        typical = (sizes @ sizes) / max(self.rows, 1)  # the size of the average row's group
+        # The size of the group that holds the average row.
+        typical = sum(group.rows**2 for group in self.groups) / max(self.rows, 1)
         mixed = min(lanes, round(self.rows / max(typical, 1)))
         if mixed < _FEW_GROUPS and window_rows < _SMALL_SHARE * typical * mixed:
             warnings.warn(

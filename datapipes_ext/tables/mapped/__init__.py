@@ -1,0 +1,1 @@
+"""Tables whose values stay in files: Arrow IPC and token files, mapped into memory."""

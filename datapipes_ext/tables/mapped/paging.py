@@ -1,0 +1,73 @@
+"""Having the kernel fetch the pages of many rows side by side, before they are touched."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ...containers.deferred import Selection
+from ...containers.dtypes import Array
+from ...containers.runs import choose_rows, lengths_of, offsets_of
+from ...kernels.gather import Chunks
+from ..columns.numbers import NumberColumn
+from ..columns.objects import ObjectColumn
+from ..columns.stored import Columns, leaves
+from .files import CAN_ADVISE, MappedFile, will_need
+
+if CAN_ADVISE:
+    import resource
+
+_QUIET_CALLS = 8
+_TEXT = [pa.string(), pa.binary(), pa.large_string(), pa.large_binary()]
+
+
+class _DiskWatch:
+    """Hints cost as much as gathering does, so they stop while this process reads no disk."""
+
+    def __init__(self) -> None:
+        self._reads = self._quiet_calls = 0
+
+    def is_busy(self) -> bool:
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        reads = usage.ru_majflt + usage.ru_inblock
+        self._quiet_calls = self._quiet_calls + 1 if reads == self._reads else 0
+        self._reads = reads
+        return self._quiet_calls < _QUIET_CALLS
+
+
+_disk = _DiskWatch()
+
+
+def read_ahead(files: Sequence[MappedFile], columns: Columns, rows: Array) -> None:
+    """Start to read these rows of the columns, whose values lie in `files`."""
+    if not (CAN_ADVISE and _disk.is_busy()):
+        return
+    for file in files:
+        file.expect(scan=False)
+    for _, column in leaves(columns):
+        entries = column.locate(rows)
+        if isinstance(column, NumberColumn) and type(column.values) is Chunks:
+            will_need(*_of_numbers(column.select(entries), column.values))
+        elif isinstance(column, ObjectColumn) and all(k in _TEXT for k in column.kinds):
+            for chunk, own in column.by_chunk(entries)[0]:
+                will_need(*_of_text(chunk, own))
+
+
+def _of_numbers(chosen: Selection, values: Chunks) -> tuple[Array, Array]:
+    """The addresses at which each run of the chosen values starts and stops."""
+    starts, axes = choose_rows(chosen.source.axes, chosen.rows)
+    firsts = offsets_of(np.array([len(array) for array in values.arrays]))[:-1]
+    owners = firsts.searchsorted(starts, "right") - 1
+    used, places = np.unique(owners, return_inverse=True)
+    bases = np.array([values.arrays[owner].ctypes.data for owner in used.tolist()], np.int64)
+    addresses = bases[places] + (starts - firsts[owners]) * values.width
+    return addresses, addresses + (lengths_of(axes[-1]) if axes else 1) * values.width
+
+
+def _of_text(chunk: Any, entries: Array) -> tuple[Array, Array]:
+    _, offsets, data = chunk.buffers()
+    dtype = np.int32 if chunk.type in _TEXT[:2] else np.int64
+    offsets = np.frombuffer(offsets, dtype, chunk.offset + len(chunk) + 1)[chunk.offset :]
+    base = data.address if data else 0
+    return offsets[entries].astype(np.int64) + base, offsets[entries + 1].astype(np.int64) + base
