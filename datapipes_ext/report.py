@@ -42,7 +42,7 @@ class _Field:
         self.dtypes[str(column.dtype).removeprefix("torch.")] = None
         self.cells += math.prod(shape)
         self.may_hide_padding |= isinstance(column, Tensor) and column.ndim > 1
-        self.real += (column.values if isinstance(column, Ragged) else column).numel()
+        self.real += (column._values if isinstance(column, Ragged) else column).numel()
         self.largest = max(shape, self.largest, key=math.prod)
         for axis, offsets in enumerate(
             column._offsets.arrays() if isinstance(column, Ragged) else ()

@@ -83,12 +83,18 @@ class BatchPlan:
             )
         self.steps[0] = plan_step(field, options, place)
 
-    def _plan_record(self, node: _Node, settings: Settings, place: Place) -> list[Slot]:
-        """Plan a record. Return the masks and counts of it that belong in the record around it."""
+    def _plan_record(
+        self, node: _Node, settings: Settings, place: Place, lists: int = 0
+    ) -> list[Slot]:
+        """Plan a record that lies within at least so many `lists`.
+
+        Return the masks and counts of it that belong in the record around it.
+        """
         record = Record(*node.entry)
         _check_names(record.keys, settings, place)
-        if record.indices > 1:
-            settings = settings.together(record.indices - 1)
+        lists = max(lists, record.indices - 1, _lists_of_map(node) if place.keys else 0)
+        if lists:
+            settings = settings.together(lists)
         children = dict(zip(record.keys, node.children, strict=True))
         columns = {
             key: _column(
@@ -99,8 +105,8 @@ class BatchPlan:
         }
         if not place.keys and not record.indices:
             _refuse_single_sample(columns)
-        # The fields of a list of records are parallel, so one mask and one count serve them all.
-        shared = {"mask", "counts"} & settings.named if record.indices > 1 and place.keys else set()
+        # The fields of a list of records line up, so one mask and one count serve them all.
+        shared = {"mask", "counts"} & settings.named if lists and place.keys else set()
         shared = {name for name in shared if isinstance(settings.given.get(name), str)}
         slots: list[Slot] = []
         outer: list[Slot] = []
@@ -109,7 +115,7 @@ class BatchPlan:
         for key, child in children.items():
             if child.entry[0] is Kind.RECORD:
                 inner = self._plan_record(
-                    child, settings.for_field(key), place.field(key, record.indices)
+                    child, settings.for_field(key), place.field(key, record.indices), lists
                 )
                 slots += [Slot(key, child.at, None), *inner]
             elif key in columns:
@@ -180,6 +186,13 @@ def _as_tree(schema: Sequence[Any]) -> _Node:
         first = len(nodes) - (len(entry[2]) if entry[0] is Kind.RECORD else 0)
         nodes[first:] = [_Node(index, entry, nodes[first:])]
     return nodes[0]
+
+
+def _lists_of_map(node: _Node) -> int:
+    """In every form a map is lists of `keys` and of `values`, which stands for a list of pairs."""
+    if Record(*node.entry).keys != ("keys", "values") or node.children[0].entry[0] is Kind.RECORD:
+        return 0
+    return Field(*node.children[0].entry).depth
 
 
 def _column(field: Field, settings: Settings, place: Place) -> Column:

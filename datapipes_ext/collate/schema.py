@@ -103,7 +103,7 @@ def _as_it_stands(column: Any) -> tuple[Any, ...] | None:
         if not column.is_nested and (rank := column.ndim):
             return _FINISHED, 0, rank - 1, column.dtype
     elif cls is Ragged:
-        return _PACKED, len(column._offsets.tensors), column.values.ndim - 1, column.values.dtype
+        return _PACKED, len(column._offsets.tensors), column._values.ndim - 1, column._values.dtype
     elif (depth := depth_of_objects(column, _USUAL_OBJECTS)) >= 0:
         return _OBJECTS, depth, 0, None
     return None
@@ -122,7 +122,9 @@ def _split(given: Any, settings: Settings, place: Place, splits_lists: bool) -> 
     split = split_record(data, place, optional=settings.optional, splits_lists=splits_lists)
     if split is not None:
         return _with_optional_fields(split, settings)
-    data, field = find_field(given, data, place)
+    data, field = _find_field(given, data, place)
+    if type(data) is Objects and "counts" in settings.named and all(row is None for row in data):
+        return data, Field(Kind.OBJECTS, 1)  # these can only be lists that are missing
     if field[0] is not Kind.EMPTY:
         return data, field
     # Rows with nothing in them do not show that they are records, but the options may.
@@ -146,7 +148,7 @@ def _with_optional_fields(split: Split, settings: Settings) -> Split:
     return split._replace(columns={**split.columns, **dict.fromkeys(absent, [None] * rows)})
 
 
-def find_field(given: Any, data: Any, place: Place) -> tuple[Any, tuple[Any, ...]]:
+def _find_field(given: Any, data: Any, place: Place) -> tuple[Any, tuple[Any, ...]]:
     """The data of a column in a form that a reader takes, and what it is.
 
     `data` is what `as_batch` has made of `given`.
@@ -166,7 +168,7 @@ def find_field(given: Any, data: Any, place: Place) -> tuple[Any, tuple[Any, ...
         return data, Field(Kind.FINISHED, 0, data.ndim - 1, data.dtype)
     ragged = data if isinstance(data, Ragged) else as_ragged(data, place)
     kind = Kind.PACKED if isinstance(given, Tensor | Ragged) else Kind.BORROWED
-    return ragged, Field(kind, len(ragged.offsets), ragged.values.ndim - 1, ragged.dtype)
+    return ragged, Field(kind, len(ragged.offsets), ragged._values.ndim - 1, ragged.dtype)
 
 
 def as_ragged(array: Any, place: Place) -> Ragged:

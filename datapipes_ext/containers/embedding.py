@@ -5,15 +5,16 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import describe, listed
-from . import embedding_checks as checks
+from ..errors import describe, listed, quote
+from . import dtypes
 from .container import Container
-from .embedding_select import column_number, column_numbers, select_cells, select_rows
-from .indexing import single_index
+from .indexing import is_everything, positions, single_index
 from .placement import move
+from .runs import gather_cells, suits_compiled_loop, take
 
 
 class MultiEmbeddingTensor(Container):
@@ -44,13 +45,13 @@ class MultiEmbeddingTensor(Container):
         offset: Tensor | Sequence[int],
         names: Sequence[str] | None = None,
     ) -> None:
-        self._bounds = checks.bounds_of(offset)
+        self._bounds = _bounds_of(offset)
         self._offset: Tensor | None = None
         self.names = None if names is None else tuple(names)
         if isinstance(values, Tensor) and values.shape == (0,) and not num_rows * self._bounds[-1]:
             values = values.reshape(num_rows, self._bounds[-1])  # PyTorch Frame's empty values
         self.values = values
-        checks.check_parts(num_rows, num_cols, values, self._bounds, self.names)
+        _check_parts(num_rows, num_cols, values, self._bounds, self.names)
 
     @classmethod
     def _of(
@@ -69,7 +70,7 @@ class MultiEmbeddingTensor(Container):
         cls, tensor_list: Sequence[Tensor], names: Sequence[str] | None = None
     ) -> Self:
         """Join one ``[rows, width]`` tensor for each column."""
-        values, bounds = checks.join_columns(tensor_list)
+        values, bounds = side_by_side(tensor_list)
         if names is None:
             return cls._of(values, bounds, None)
         return cls(len(values), len(tensor_list), values, bounds, names)
@@ -82,8 +83,8 @@ class MultiEmbeddingTensor(Container):
         for x in xs:
             if not isinstance(x, MultiEmbeddingTensor):
                 raise TypeError(f"cat needs MultiEmbeddingTensors, got {describe(x)}.")
-        if checks.axis(dim):
-            values, _ = checks.join_columns([x.values for x in xs])
+        if _axis(dim):
+            values, _ = side_by_side([x.values for x in xs])
             bounds = [0]
             for x in xs:
                 start = bounds[-1]
@@ -100,7 +101,7 @@ class MultiEmbeddingTensor(Container):
                     f"cat by rows needs the same columns, but xs[{index}] has widths {x.widths} "
                     f"and names {x.names}, against widths {first.widths} and names {names}."
                 )
-        return cls._of(checks.join([x.values for x in xs], 0), first._bounds, names, first._offset)
+        return cls._of(_join([x.values for x in xs], 0), first._bounds, names, first._offset)
 
     @property
     def offset(self) -> Tensor:
@@ -131,7 +132,7 @@ class MultiEmbeddingTensor(Container):
 
     def size(self, dim: int) -> int:
         """The number of rows if `dim` is 0, and of columns if it is 1."""
-        return self.shape[checks.axis(dim)]
+        return self.shape[_axis(dim)]
 
     def dim(self) -> int:
         """The number of axes, which is 3."""
@@ -149,8 +150,8 @@ class MultiEmbeddingTensor(Container):
 
     def validate(self) -> None:
         """Raise if an edit has left the parts in disagreement."""
-        checks.check_parts(self.num_rows, self.num_cols, self.values, self._bounds, self.names)
-        if not self.offset.is_meta and checks.bounds_of(self.offset) != self._bounds:
+        _check_parts(self.num_rows, self.num_cols, self.values, self._bounds, self.names)
+        if not self.offset.is_meta and _bounds_of(self.offset) != self._bounds:
             raise ValueError(
                 "offset was edited in place. Build a new MultiEmbeddingTensor instead."
             )
@@ -159,11 +160,11 @@ class MultiEmbeddingTensor(Container):
         """``m[i, j]`` is a cell's 1-D tensor; any other index gives a `MultiEmbeddingTensor`."""
         if type(index) is not tuple:
             return self._select(index, ...)
-        rows, columns = index if len(index) == 2 else checks.two_axes(index)
+        rows, columns = index if len(index) == 2 else _two_axes(index)
         values, bounds = self.values, self._bounds
         if type(rows) is type(columns) is int and 0 <= columns < len(bounds) - 1:
             return values[rows, bounds[columns] : bounds[columns + 1]]
-        column = column_number(columns, len(bounds) - 1, self.names)
+        column = _column_number(columns, len(bounds) - 1, self.names)
         row = None if column is None else single_index(rows, values.shape[0])
         if row is None or column is None:
             return self._select(rows, columns)
@@ -172,13 +173,13 @@ class MultiEmbeddingTensor(Container):
     def _select(self, rows: Any, columns: Any) -> Self:
         if rows is None:
             raise TypeError("None is not an index: a MultiEmbeddingTensor has no axis to add.")
-        rows = None if _is_everything(rows) else rows
+        rows = None if is_everything(rows) else rows
         names = self.names
-        if _is_everything(columns):
-            values = self.values if rows is None else select_rows(self.values, rows)
+        if is_everything(columns):
+            values = self.values if rows is None else _select_rows(self.values, rows)
             return self._of(values, self._bounds, names, self._offset)
-        numbers = column_numbers(columns, len(self._bounds) - 1, names)
-        values, bounds = select_cells(self.values, rows, numbers, self._bounds)
+        numbers = _column_numbers(columns, len(self._bounds) - 1, names)
+        values, bounds = _select_cells(self.values, rows, numbers, self._bounds)
         return self._of(values, bounds, names and tuple([names[number] for number in numbers]))
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -186,7 +187,7 @@ class MultiEmbeddingTensor(Container):
 
     def select(self, index: Any, dim: int) -> Self:
         """Index one axis. An int keeps the axis, with size 1."""
-        return self._select(..., index) if checks.axis(dim) else self._select(index, ...)
+        return self._select(..., index) if _axis(dim) else self._select(index, ...)
 
     def index_select(self, index: Tensor, dim: int) -> Self:
         """The rows or columns that `index` lists."""
@@ -208,11 +209,11 @@ class MultiEmbeddingTensor(Container):
         self, col_index: int | str, fill_value: float | Tensor | Sequence[float]
     ) -> None:
         """Replace NaN, or -1 in integers, in place. A vector fills by position."""
-        number = column_number(col_index, self.num_cols, self.names)
+        number = _column_number(col_index, self.num_cols, self.names)
         if number is None:
             raise TypeError(f"fillna_col needs one column, got {describe(col_index)}.")
         column = self.values[:, self._bounds[number] : self._bounds[number + 1]]
-        fill = checks.fill_for(column, fill_value)
+        fill = _fill_for(column, fill_value)
         if column.is_floating_point() or column.is_complex():
             column.copy_(torch.where(column.isnan(), fill, column))
         elif column.dtype.is_signed:
@@ -291,7 +292,189 @@ class MultiEmbeddingTensor(Container):
         return cls.cat(batch)
 
 
-def _is_everything(index: Any) -> bool:
+# Checks on arguments
+
+
+def _bounds_of(offset: Any) -> tuple[int, ...]:
+    entries = offset.tolist() if isinstance(offset, Tensor | np.ndarray) else offset
+    if not isinstance(entries, Sequence) or any(type(entry) is not int for entry in entries):
+        raise TypeError(f"offset must be a 1-D tensor of integers, got {describe(offset)}.")
+    if not entries or entries[0] != 0 or any(a > b for a, b in itertools.pairwise(entries)):
+        raise ValueError(f"offset must start at 0 and never decrease, got {describe(entries)}.")
+    return tuple(entries)
+
+
+def _check_parts(
+    rows: int, columns: int, values: Any, bounds: tuple[int, ...], names: Sequence[str] | None
+) -> None:
+    if not isinstance(values, Tensor):
+        raise TypeError(f"values must be a tensor, got {describe(values)}.")
+    if len(bounds) != columns + 1:
+        raise ValueError(f"{columns} columns need {columns + 1} offsets, got {len(bounds)}.")
+    if values.shape != (rows, bounds[-1]):
+        raise ValueError(
+            f"num_rows and offset call for values of shape {(rows, bounds[-1])}, "
+            f"got {tuple(values.shape)}."
+        )
+    if names is not None and (len(names) != columns or not all(isinstance(n, str) for n in names)):
+        raise ValueError(f"names must be {columns} strings, got {describe(names)}.")
+
+
+def _axis(dim: int) -> int:
+    if dim in (0, -3):
+        return 0
+    if dim in (1, -2):
+        return 1
+    raise IndexError(f"dim must be 0 (rows) or 1 (columns), got {dim!r}. Cells have no one size.")
+
+
+def _two_axes(index: tuple[Any, ...]) -> tuple[Any, Any]:
+    if len(index) == 3 and index[2] is Ellipsis:
+        return index[0], index[1]
+    if len(index) > 2:
+        raise IndexError(f"Only rows and columns can be indexed, got {len(index)} indices.")
+    return index[0] if index else ..., ...
+
+
+def _join(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    """`torch.cat`, but refusing a promotion that changes a value."""
+    found = {tensor.dtype for tensor in tensors}
+    if len(found) > 1:
+        dtype = dtypes.promote(found)
+        for index, tensor in enumerate(tensors):
+            changed = None if tensor.is_meta else dtypes.first_change(tensor, dtype, rounding=False)
+            if changed is not None:
+                row, cell = divmod(changed, tensor.shape[1])
+                raise ValueError(
+                    f"Row {row} of input {index} holds {tensor[row, cell].item()!r}, which would "
+                    f"change in {dtype}, the common dtype. Cast the inputs to one dtype first."
+                )
+        tensors = [tensor.to(dtype) for tensor in tensors]
+    return torch.cat(tensors if isinstance(tensors, list) else list(tensors), dim)
+
+
+def side_by_side(tensors: Sequence[Tensor]) -> tuple[Tensor, tuple[int, ...]]:
+    """The values and bounds of these 2-D tensors, side by side."""
+    try:
+        widths = [tensor.shape[1] for tensor in tensors]
+        values = _join(tensors, 1)
+        if values.ndim == 2 and not isinstance(tensors, Tensor):
+            return values, tuple(itertools.accumulate(widths, initial=0))
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        _find_bad_column(tensors)
+        raise
+    _find_bad_column(tensors)
+    raise TypeError(f"Expected a list of 2-D tensors, got {describe(tensors)}.")
+
+
+def _find_bad_column(tensors: Sequence[Tensor]) -> None:
+    if not isinstance(tensors, Sequence):
+        raise TypeError(f"Expected a list of 2-D tensors, got {describe(tensors)}.") from None
+    if not tensors:
+        raise ValueError("Expected at least one tensor, got none.") from None
+    for index, tensor in enumerate(tensors):
+        if not isinstance(tensor, Tensor) or tensor.ndim != 2:
+            error = ValueError if isinstance(tensor, Tensor) else TypeError
+            raise error(f"Input {index} must be a 2-D tensor, got {describe(tensor)}.") from None
+        if (len(tensor), tensor.device) != (len(tensors[0]), tensors[0].device):
+            raise RuntimeError(
+                f"Input {index} has {len(tensor)} rows on {tensor.device}, but input 0 has "
+                f"{len(tensors[0])} rows on {tensors[0].device}."
+            ) from None
+
+
+def _fill_for(column: Tensor, value: Any) -> Tensor:
+    """`value` as a tensor that can stand in for missing entries of `column`."""
+    fill = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+    if fill.shape not in ((), (1,), column.shape[1:]):
+        raise ValueError(
+            f"fill_value must be a number or a vector of width {column.shape[1]}, "
+            f"got {describe(value)}."
+        )
+    if fill.is_cpu and dtypes.first_change(fill, column.dtype, rounding=True) is not None:
+        raise ValueError(f"fill_value={value!r} does not fit {column.dtype}.")
+    return move(dtypes.cast(fill, column.dtype), column.device)
+
+
+# Selecting. Column bounds are Python ints, so no int, slice or list makes it wait for a device.
+
+
+def _select_rows(values: Tensor, index: Any) -> Tensor:
+    count = values.shape[0]
+    if type(index) is Tensor and index.ndim == 1 and index.dtype is torch.int64:
+        if not index.is_cpu or torch.compiler.is_compiling():
+            return values[index]
+        if values.is_cpu:
+            try:
+                return values.index_select(0, index)
+            except (IndexError, RuntimeError):
+                pass  # negative, or out of range: the general path tells which
+    if isinstance(index, slice) and (index.step is None or index.step > 0):
+        return values[index]
+    row = single_index(index, count)
+    if row is not None:
+        return values[row : row + 1]
+    if torch.compiler.is_compiling():
+        return values[list(range(count))[index] if isinstance(index, slice) else index]
+    return take(values, positions(index, count))
+
+
+def _column_number(index: Any, count: int, names: Sequence[str] | None) -> int | None:
+    """The column that an int or a name stands for, or None for any other index."""
+    if not isinstance(index, str):
+        return single_index(index, count, "column")
+    matches = [number for number, name in enumerate(names or ()) if name == index]
+    if len(matches) != 1:
+        known = "have no names" if names is None else f"are {listed(names)}"
+        raise IndexError(
+            f"{quote(index)} is not the name of exactly one column; the columns {known}."
+        )
+    return matches[0]
+
+
+def _column_numbers(index: Any, count: int, names: Sequence[str] | None) -> Sequence[int]:
     if isinstance(index, slice):
-        return index.start is None and index.stop is None and index.step is None
-    return index is Ellipsis
+        return range(count)[index]
+    if isinstance(index, list):
+        if all(type(item) is int and 0 <= item < count for item in index):
+            return index
+        if all(type(item) is int or isinstance(item, str) for item in index):
+            return [_column_numbers(item, count, names)[0] for item in index]
+        if len(index) == count and all(type(item) is bool for item in index):
+            return [number for number, chosen in enumerate(index) if chosen]
+    number = _column_number(index, count, names)
+    if number is not None:
+        return range(number, number + 1)
+    return positions(index, count, "column").tolist()  # type: ignore[no-any-return]
+
+
+def _select_cells(
+    values: Tensor, rows: Any, columns: Sequence[int], bounds: Sequence[int]
+) -> tuple[Tensor, tuple[int, ...]]:
+    """The values and bounds of these rows and columns."""
+    if isinstance(columns, range) and columns.step == 1 and columns:
+        kept = bounds[columns.start : columns.stop + 1]
+        first = kept[0]
+        values = values[:, first : kept[-1]]
+        return values if rows is None else _select_rows(values, rows), tuple(
+            [b - first for b in kept]
+        )
+    starts = [bounds[column] for column in columns]
+    widths = [bounds[column + 1] - bounds[column] for column in columns]
+    kept = tuple(itertools.accumulate(widths, initial=0))
+    if not torch.compiler.is_compiling() and suits_compiled_loop(values):
+        chosen = None
+        if rows is not None and (isinstance(rows, slice) or not _is_many(rows)):
+            values = _select_rows(values, rows)
+        elif rows is not None:
+            chosen = positions(rows, values.shape[0])
+        return gather_cells(
+            values, chosen, np.array(starts, np.int64), np.array(kept, np.int64)
+        ), kept
+    values = values if rows is None else _select_rows(values, rows)
+    parts = [values[:, start : start + width] for start, width in zip(starts, widths, strict=True)]
+    return torch.cat(parts, dim=1) if parts else values[:, :0], kept
+
+
+def _is_many(index: Any) -> bool:
+    return isinstance(index, list | range) or getattr(index, "ndim", 0) > 0

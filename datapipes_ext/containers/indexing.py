@@ -59,3 +59,9 @@ def _not_an_index(index: Any, what: str) -> TypeError:
         f"A {what} index must be an int, a slice, or a 1-D list, array or tensor of ints or "
         f"bools; got {describe(index)}."
     )
+
+
+def is_everything(index: Any) -> bool:
+    if isinstance(index, slice):
+        return index.start is None and index.stop is None and index.step is None
+    return index is Ellipsis

@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..compat import assert_on_device
 from ..errors import describe
 from ..kernels import buffers
 from .dtypes import Array
 from .placement import move
+from .runs import indices_of, lengths_of
 
 _CPU = torch.device("cpu")  # comparing with this is far quicker than reading a device's type
 
@@ -18,7 +20,8 @@ _CPU = torch.device("cpu")  # comparing with this is far quicker than reading a 
 class Offsets:
     """One int64 tensor for each ragged axis.
 
-    A move keeps the CPU tensors too, so that working out a shape never waits for a device.
+    A move keeps the CPU tensors too, so that no shape or check of lengths waits for a device.
+    Under `torch.compile`, the checks become part of the graph.
     """
 
     __slots__ = ("host", "tensors")
@@ -91,6 +94,49 @@ class Offsets:
     def merged(self, axis: int) -> "Offsets":
         """The offsets once `axis` is joined with the next."""
         return Offsets(_merge(self.tensors, axis), self.host and _merge(self.host, axis))
+
+    def owners(self, axis: int, values: Tensor) -> Tensor:
+        """For each of `values`, which of the rows that `axis` divides it is in."""
+        if axis == len(self.tensors):
+            return torch.arange(values.shape[0], device=values.device)
+        bounds = self.tensors[axis]
+        for offsets in self.tensors[axis + 1 :]:
+            bounds = offsets.index_select(0, bounds)
+        return torch.repeat_interleave(bounds.diff(), output_size=values.shape[0])
+
+    def check_equal(self, other: "Offsets", depth: int) -> None:
+        """Check that as many rows have the same lengths, on the first `depth` axes."""
+        for axis in range(depth):
+            if self.tensors[axis] is other.tensors[axis]:
+                continue
+            if torch.compiler.is_compiling():
+                are_equal = (self.tensors[axis] == other.tensors[axis]).all()
+                assert_on_device(are_equal, "Two Ragged differ in their lengths.")
+                continue
+            own, theirs = self.arrays()[axis], other.arrays()[axis]
+            if (differs := own != theirs).any():
+                row = int(differs.argmax()) - 1
+                raise ValueError(
+                    f"Both sides must have the same lengths, but row {self.spell_row(axis, row)} "
+                    f"has {lengths_of(own)[row]} items in one and {lengths_of(theirs)[row]} in "
+                    "the other."
+                )
+
+    def check_shortest(self, axis: int, least: int, problem: str) -> None:
+        """Check that each row that `axis` divides has at least `least` items."""
+        if torch.compiler.is_compiling():
+            assert_on_device((self.tensors[axis].diff() >= least).all(), f"A row is {problem}.")
+            return
+        lengths = lengths_of(self.arrays()[axis])
+        if len(lengths) and lengths.min() < least:
+            row = int((lengths < least).argmax())
+            raise IndexError(
+                f"Row {self.spell_row(axis, row)} has length {lengths[row]}, which is {problem}."
+            )
+
+    def spell_row(self, axis: int, row: int) -> str:
+        """The indices, such as ``[3][1]``, of one of the rows that `axis` divides."""
+        return "".join(f"[{index}]" for index in indices_of(row, self.arrays()[:axis]))
 
 
 NO_AXES = Offsets(())

@@ -2,20 +2,17 @@
 
 import itertools
 from collections import UserList
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from ..compat import pytree
 from ..tree import records
 from ..tree.saving import allow_saving, restore
-from .dtypes import TO_NUMPY, Array
+from .dtypes import Array
 from .objects import of_objects
 from .offsets import Offsets
 from .ragged import Ragged
-from .runs import choose_rows
 
 
 class PackedBatch(dict[Any, Any]):
@@ -56,7 +53,7 @@ def nested_in(column: Any, axes: list[Array]) -> Any:
     """A column, or a record of them, with its entries divided by offsets for further axes."""
     if type(column) is Ragged:
         offsets = Offsets.from_arrays(axes, column.device).around(column._offsets)
-        return Ragged._of(column.values, offsets, column.nulls)
+        return Ragged._of(column._values, offsets, column.nulls)
     if isinstance(column, Tensor):
         return Ragged._from_arrays(column, axes)
     if isinstance(column, list | UserList):

@@ -49,6 +49,16 @@ def lengths_of(offsets: Array) -> Array:
     return offsets[1:] - offsets[:-1]
 
 
+def indices_of(item: int, offsets: Sequence[Array]) -> list[int]:
+    """The index on each axis of the item that has this flat position."""
+    indices = []
+    for axis in reversed(offsets):
+        row = int(np.searchsorted(axis, item, side="right")) - 1
+        indices.append(item - int(axis[row]))
+        item = row
+    return [item, *reversed(indices)]
+
+
 def expand(starts: Array, offsets: Array, scale: int = 1) -> Array:
     """The position of each item, times `scale`, given where its run starts."""
     positions = np.empty(offsets.item(-1), np.int64)
@@ -265,6 +275,19 @@ def take(values: Tensor, positions: Array) -> Tensor:
     if tracks_gradient(values):
         return values.index_select(0, index)
     return as_words(values.detach()).index_select(0, index).view(values.dtype)
+
+
+def filled(values: Tensor, nulls: Tensor, fill: Number) -> Tensor:
+    """A copy of `values` with `fill`, which their dtype holds, wherever `nulls` is true."""
+    dtype = values.dtype
+    if tracks_gradient(values):
+        return values.masked_fill(move(nulls, values.device), constant(fill, dtype).item())
+    if not values.is_cpu:  # as words, since masked_fill lacks some dtypes
+        words = as_words(values.detach())
+        return words.masked_fill(move(nulls, values.device), word_of(fill, dtype)).view(dtype)
+    array = host_words(values).copy()
+    np.putmask(array, nulls.numpy(), word_of(fill, dtype))
+    return from_words(array, dtype)
 
 
 def _place_with_torch(

@@ -18,21 +18,28 @@ ctypedef fused real:
     double
 
 @cython.locals(
+    empties=Py_ssize_t,
     size=Py_ssize_t, run=Py_ssize_t, first=int64_t, last=int64_t, stop=int64_t, at=int64_t,
     total=int64_t, before=int64_t, totals=int64_t[::1],
 )
-cpdef bint sum_integers(
+cpdef Py_ssize_t sum_integers(
     const integer[::1] values, const int64_t[::1] offsets, int64_t[::1] out,
-) except -1
+) except -2
 
 @cython.locals(
+    empties=Py_ssize_t,
     size=Py_ssize_t, run=Py_ssize_t, at=int64_t, stop=int64_t, first=double, second=double,
     odd=int64_t,
 )
-cpdef bint sum_floats(const real[::1] values, const int64_t[::1] offsets, real[::1] out) except -1
+cpdef Py_ssize_t sum_floats(
+    const real[::1] values, const int64_t[::1] offsets, real[::1] out, bint divides,
+) except -2
 
 @cython.locals(
+    empties=Py_ssize_t,
     size=Py_ssize_t, run=Py_ssize_t, start=int64_t, stop=int64_t, last=int64_t, at=int64_t,
     highest=number, one=number, two=number, three=number, four=number, probe=number,
 )
-cpdef bint max_runs(const number[::1] values, const int64_t[::1] offsets, number[::1] out) except -1
+cpdef Py_ssize_t max_runs(
+    const number[::1] values, const int64_t[::1] offsets, number[::1] out,
+) except -2

@@ -1,5 +1,9 @@
 # cython: language_level=3, annotation_typing=False, boundscheck=False, wraparound=False
-"""Loops that reduce each run of a flat buffer. Their C types are in ``reductions.pxd``."""
+# cython: cdivision=True
+"""Loops that reduce each run of a flat buffer. Their C types are in ``reductions.pxd``.
+
+Each returns how many runs are empty, or -1 at a bad run.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -13,15 +17,16 @@ else:
     from contextlib import nullcontext as nogil
 
 
-def sum_integers(values: NDArray[Any], offsets: NDArray[Any], out: NDArray[Any]) -> bool:
-    """Write the sum of each run to `out`, which is int64; false at a bad run.
+def sum_integers(values: NDArray[Any], offsets: NDArray[Any], out: NDArray[Any]) -> int:
+    """Write the sum of each run to `out`, which is int64.
 
     A loop for each run would cost a mispredicted branch. So it keeps running totals, for a block
     of values at a time, and a sum is the difference of two.
     """
     size = len(values)
+    empties = 0
     if len(offsets) != len(out) + 1:
-        return False
+        return -1
     first = last = offsets[0]
     totals = np.zeros(2048, np.int64)
     before = totals[0]
@@ -29,7 +34,8 @@ def sum_integers(values: NDArray[Any], offsets: NDArray[Any], out: NDArray[Any])
         for run in range(len(out)):
             stop = offsets[run + 1]
             if not 0 <= first <= offsets[run] <= stop <= size:
-                return False
+                return -1
+            empties += offsets[run] == stop
             while stop > last:
                 total = totals[last - first]
                 first, last = last, min(last + len(totals) - 1, size)
@@ -39,22 +45,26 @@ def sum_integers(values: NDArray[Any], offsets: NDArray[Any], out: NDArray[Any])
                 totals[last - first] = total
             out[run] = totals[stop - first] - before
             before = totals[stop - first]
-    return True
+    return empties
 
 
-def sum_floats(values: NDArray[Any], offsets: NDArray[Any], out: NDArray[Any]) -> bool:
-    """Write the sum of each run, added up in float64; false at a bad run."""
+def sum_floats(
+    values: NDArray[Any], offsets: NDArray[Any], out: NDArray[Any], divides: bool
+) -> int:
+    """Write the sum of each run, added up in float64, or with `divides` its mean."""
     size = len(values)
+    empties = 0
     if len(offsets) != len(out) + 1:
-        return False
+        return -1
     with nogil(True):
         for run in range(len(out)):
             at = offsets[run]
             stop = offsets[run + 1]
             if not 0 <= at <= stop <= size:
-                return False
+                return -1
             if at == stop:
                 out[run] = 0
+                empties += 1
                 continue
             # A branch that the processor cannot predict costs more than a short run's additions.
             # So one loop adds pairs, and a product takes in the value that an odd run has over.
@@ -68,22 +78,25 @@ def sum_floats(values: NDArray[Any], offsets: NDArray[Any], out: NDArray[Any]) -
                 first += float(values[at])
                 second += float(values[at + 1])
                 at += 2
-            out[run] = first + second
-    return True
+            out[run] = (first + second) / (stop - offsets[run]) if divides else first + second
+    return empties
 
 
-def max_runs(values: NDArray[Any], offsets: NDArray[Any], out: NDArray[Any]) -> bool:
-    """Write the maximum of each run that has items, or NaN if it has one; false at a bad run."""
+def max_runs(values: NDArray[Any], offsets: NDArray[Any], out: NDArray[Any]) -> int:
+    """Write the maximum of each run that has items, or NaN if it has one."""
     size = len(values)
+    empties = 0
     if len(offsets) != len(out) + 1:
-        return False
+        return -1
     with nogil(True):
         for run in range(len(out)):
             start = offsets[run]
             stop = offsets[run + 1]
             if not 0 <= start <= stop <= size:
-                return False
+                return -1
             if start == stop:
+                out[run] = 0
+                empties += 1
                 continue
             last = stop - 1
             highest = probe = values[start]
@@ -101,4 +114,4 @@ def max_runs(values: NDArray[Any], offsets: NDArray[Any], out: NDArray[Any]) -> 
                 for at in range(start, stop):
                     if values[at] != values[at]:
                         out[run] = values[at]
-    return True
+    return empties

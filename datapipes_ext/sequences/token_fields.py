@@ -282,7 +282,7 @@ def _flat(column: Any, depth: int, name: Any) -> tuple[list[Array], Values] | No
             f"Field {quote(name)} has nulls in place of numbers. Replace them first, with "
             "pack_nested(fill_null=...)."
         )
-    values = column.values
+    values = column._values
     is_array = values.is_cpu and values.dtype in _INTEGERS
     return column._offsets.arrays(), values.numpy() if is_array else values
 

@@ -7,6 +7,7 @@ import awkward as ak
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from hypothesis import given
@@ -143,6 +144,32 @@ def forms_of(column, kind):
 def test_awkward_options_give_one_result_in_every_form(column, kind, options, expected):
     for form in forms_of(column, kind):
         assert_same(dx.pad_nested(form, **options)["x"], expected)
+
+
+@pytest.mark.parametrize(
+    ("column", "expected"),
+    [
+        ([[1, None], [4]], [[1, -1], [4, 0]]),
+        ([[[1, None]], [[4], None]], [[[1, -1], [0, 0]], [[4, 0], [0, 0]]]),
+        ([{"a": [1, None]}, {"a": [4]}], {"a": [[1, -1], [4, 0]]}),
+    ],
+)
+def test_a_null_that_pandas_has_read_as_nan_is_filled(column, expected, tmp_path):
+    pq.write_table(pa.table({"x": column}), tmp_path / "data.parquet")
+    frame = pd.read_parquet(tmp_path / "data.parquet")
+    assert listed(dx.pad_nested(frame, fill_null=-1)) == {"x": expected}
+
+
+def test_a_nan_in_arrow_is_a_number():
+    assert dx.pad_nested(pa.array([[NAN]]), fill_null=-1).isnan().all()
+
+
+@pytest.mark.parametrize("empty", [(), range(0), [], None])
+@pytest.mark.parametrize("convert", [np.array, torch.tensor])
+def test_an_empty_row_of_any_kind_pads_beside_arrays(empty, convert):
+    for row in ([1, 2], [[1, 2]]):
+        expected = dx.pad_nested([{"x": row}, {"x": []}])
+        assert_same(dx.pad_nested([{"x": convert(row)}, {"x": empty}]), expected)
 
 
 def test_a_named_index_is_a_column_in_every_form():

@@ -56,6 +56,30 @@ def test_concat_joins_the_images_of_prompts():
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("axes", [(-1,), (1,)])
+def test_concat_joins_the_one_ragged_axis(form, axes):
+    edges = [torch.arange(2 * count).view(2, count) for count in (3, 0, 1)]
+    rows = [{"edges": each.tolist()} for each in edges]
+    options = {"how": "concat", "ragged_axes": axes, "counts": "n"}
+    batch = dx.pad_nested(FORMS[form](rows), **options)
+    assert listed(batch) == {"edges": torch.cat(edges, 1).tolist(), "n": [3, 0, 1]}
+    batch = dx.pad_nested(FORMS[form](rows), max_length=2, **options)
+    assert listed(batch) == {"edges": [[0, 1, 0], [3, 4, 1]], "n": [2, 0, 1]}
+
+
+def test_concat_of_arrays_along_an_inner_axis():
+    options = {"how": "concat", "ragged_axes": (2,)}
+    for counts in ((3, 1), (2, 2), (0, 0)):
+        arrays = [torch.rand(2, 3, count, 4) for count in counts]
+        assert_same(dx.pad_nested(arrays, **options), torch.cat(arrays, 2))
+    edges = [ones(2, 0), None, ones(2, 3)]
+    assert_same(dx.pad_nested(edges, how="concat", ragged_axes=(-1,)), ones(2, 3))
+    assert dx.pad_nested(edges[:1], how="concat", ragged_axes=(-1,)).shape == (2, 0)
+    with pytest.raises(ValueError, match="agree on axis 0"):
+        dx.pad_nested([ones(2, 1), ones(3, 1)], how="concat", ragged_axes=(-1,))
+
+
+@pytest.mark.parametrize("form", FORMS)
 def test_counts_are_taken_after_the_cut(form):
     rows = [{"x": [1, 2, 3]}, {"x": [4]}]
     for collate in (dx.pad_nested, dx.pack_nested):

@@ -16,6 +16,7 @@ from ..reference import assert_same
 BOUNDS = st.none() | st.integers(-5, 5) | st.sampled_from([-(10**30), 10**30])
 SLICES = st.builds(slice, BOUNDS, BOUNDS, BOUNDS.filter(lambda step: step != 0))
 ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.truediv]
+ARITHMETIC += [operator.floordiv, operator.mod]
 COMPARISONS = [operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne]
 
 
@@ -61,7 +62,7 @@ def plain(value):
 
 def on_both_paths(ragged):
     """With gradients, the CPU runs the tensor operations that other devices do."""
-    return ragged, ragged.with_values(ragged.values.clone().requires_grad_())
+    return ragged, ragged.with_values(ragged.fill_null(0).values.clone().requires_grad_())
 
 
 @given(nested(), st.data())
@@ -140,6 +141,77 @@ def test_integers_are_not_changed_to_fit_the_other_side():
     assert (small > -1).tolist() == (small != -100).tolist() == [[True, True]]
 
 
+def test_remainders_and_quotients_of_integers():
+    ids = dx.Table.from_arrow({"ids": [[2**40 + 7, None, -1]]})["ids"]
+    assert ((ids % 10).tolist(), (ids // 2**40).tolist()) == ([[3, None, 9]], [[1, None, -1]])
+    assert (7 % ids[:, 1:]).tolist() == [[None, 0]]
+    small = dx.pack_nested([[250]], dtype=torch.uint8)
+    assert ((small % 1000).tolist(), (small // 300).tolist()) == ([[250]], [[0]])
+
+
+def test_the_mean_of_timestamps_is_exact():
+    times = dx.pack_nested([[1_700_000_000, 1_700_000_031]])
+    for dtype in (torch.int64, torch.int32):
+        assert_same(times.to(dtype).mean(), tensor([1_700_000_015.5], dtype=torch.float64))
+    assert_same((times > 1_700_000_000).mean(), tensor([0.5]))
+
+
+@given(nested())
+def test_values_raise_over_a_null_until_it_is_filled(batch):
+    rows, depth, ragged = batch
+    for source in on_both_paths(ragged):
+        filled = source.fill_null(-7)
+        assert filled.tolist() == at_depth(lambda x: -7 if x is None else x, depth + 1, rows)
+        assert filled.nulls is None and filled.values.requires_grad == (source is not ragged)
+    assert ragged.tolist() == rows
+    if "None" in repr(rows):
+        with pytest.raises(ValueError, match=r"holds a null at (\[\d\])+.*fill_null"):
+            _ = ragged.values
+
+
+def test_values_come_from_rows_that_have_no_null():
+    ids = dx.Table.from_arrow({"ids": pa.array([[1], [2, None]], pa.list_(pa.uint16()))})["ids"]
+    assert ids[:1].values.tolist() == [1]
+    assert ids.fill_null(9).values.tolist() == [1, 2, 9]
+    with pytest.raises(ValueError, match=r"null at \[1\]\[1\]"):
+        _ = ids.values
+    for wrong in (-1, 0.5, math.nan, "a"):
+        with pytest.raises(ValueError, match=r"a number that torch\.uint16 holds"):
+            ids.fill_null(wrong)
+
+
+def test_values_can_be_updated_in_place():
+    ragged = dx.pack_nested([[1, 2], [3]])
+    ragged.values += 1
+    assert ragged.tolist() == [[2, 3], [4]]
+
+
+@given(nested(), st.sampled_from(["left", "right"]), st.sampled_from([torch.bool, torch.int64]))
+def test_from_padded_undoes_padding(batch, side, dtype):
+    def without_empties(lists, depth):
+        kept = [without_empties(inner, depth - 1) for inner in lists] if depth > 1 else lists
+        return [item for item in kept if item != []]
+
+    _, depth, ragged = batch
+    ragged = ragged.fill_null(0)
+    data, mask = dx.pad_nested(ragged, -1, side=(side,) * depth, mask=True)
+    expected = [without_empties(row, depth) for row in ragged.tolist()]
+    assert dx.Ragged.from_padded(data, mask.to(dtype)).tolist() == expected
+
+
+def test_from_padded_keeps_dense_axes_and_gradients():
+    data, mask = torch.ones(2, 3, 4, requires_grad=True), tensor([[1, 0, 1], [0, 0, 0]])
+    ragged = dx.Ragged.from_padded(data, mask)
+    assert (ragged.values.shape, ragged.lengths().tolist()) == ((2, 4), [2, 0])
+    ragged.values.sum().backward()
+    assert_same(data.grad[..., 0], mask.float())
+    with pytest.raises(TypeError, match=r"bools or ints, got torch\.float32"):
+        dx.Ragged.from_padded(data, mask.float())
+    for wrong in (mask.T, mask[:, 0]):
+        with pytest.raises(ValueError, match="leading axes of data"):
+            dx.Ragged.from_padded(data, wrong)
+
+
 def test_equality_gives_bools_and_leaves_identity_alone():
     ragged = dx.pack_nested([[1, 2], [1]])
     assert (ragged == 1).tolist() == [[True, False], [True]]
@@ -167,7 +239,7 @@ def test_reductions_and_row_ids(batch):
     def expected(reduce):
         return at_depth(lambda row: reduce([x for x in row if x is not None]), depth, rows)
 
-    pairs = ragged.with_values(ragged.values[:, None].repeat(1, 2))
+    pairs = ragged.with_values(ragged.fill_null(0).values[:, None].repeat(1, 2))
     for source in (*on_both_paths(ragged), pairs):
         shaped = (lambda x: [x, x]) if source is pairs else (lambda x: x)
         assert source.sum().tolist() == expected(lambda row: shaped(sum(row)))  # noqa: B023

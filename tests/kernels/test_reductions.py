@@ -16,6 +16,7 @@ from .test_loops import WILD, from_source
     [
         ("sum_integers", np.int64, sum),
         ("sum_floats", np.float32, sum),
+        ("mean", np.float32, lambda run: float(np.float32(sum(run) / max(len(run), 1)))),
         ("max_runs", np.int32, lambda run: max(run, default=0)),
     ],
 )
@@ -26,7 +27,11 @@ def test_a_loop_reduces_good_runs_and_reports_bad_ones(
 ):
     offsets = sorted(offset % (len(values) + 1) for offset in offsets) if tame else offsets
     runs, out = list(itertools.pairwise(offsets)), np.zeros(len(offsets) - 1, dtype)
-    good = getattr(module, name)(np.array(values, dtype), np.array(offsets, np.int64), out)
-    assert good == all(0 <= start <= stop <= len(values) for start, stop in runs)
-    if good:
+    options = [name == "mean"] * (dtype is np.float32)
+    loop = getattr(module, "sum_floats" if options else name)
+    empties = loop(np.array(values, dtype), np.array(offsets, np.int64), out, *options)
+    if all(0 <= start <= stop <= len(values) for start, stop in runs):
+        assert empties == sum(start == stop for start, stop in runs)
         assert out.tolist() == [reference(values[start:stop]) for start, stop in runs]
+    else:
+        assert empties == -1

@@ -190,6 +190,34 @@ def test_columns_indices_and_masks_come_in_any_form(make):
     assert table.take(make([True, False, True]))["name"] == ["row 0", "row 2"]
 
 
+@pytest.mark.parametrize("ids", [[[2, 0], [], [1]], [[[2], []], [[0, 0]]], [[], []]])
+def test_ragged_ids_give_columns_that_are_nested_as_they_are(ids):
+    def look_up(node, get):
+        return [look_up(each, get) for each in node] if isinstance(node, list) else get(rows[node])
+
+    table = from_chunks(histories([3, 0, 2])).take([2, 1, 0])
+    rows = rows_of(table)
+    batch = table[dx.pack_nested(ids)]
+    for name in ("user", "name", "items", "nested", "words", "events"):
+        assert plain(batch[name]) == look_up(ids, lambda row, name=name: row[name])
+    assert batch["meta"]["age"].tolist() == look_up(ids, lambda row: row["meta"]["age"])
+
+
+def test_ragged_ids_must_name_rows():
+    table = dx.Table.from_arrow({"vector": pa.array([[1, 2]], pa.list_(pa.int8(), 2))})
+    assert dx.pad_nested(table[dx.pack_nested([[0], []])])["vector"].tolist() == [
+        [[1, 2]],
+        [[0, 0]],
+    ]
+    with pytest.raises(IndexError, match="Index 1 is out of range"):
+        table[dx.pack_nested([[0, 1]])]
+    with pytest.raises(ValueError, match="fill_null"):
+        table[dx.Table.from_arrow({"ids": [[0, None]]})["ids"]]
+    for wrong in ([[True]], [[0.0]]):
+        with pytest.raises(TypeError, match="int"):
+            table[dx.pack_nested(wrong)]
+
+
 def test_a_null_in_a_mask_is_false():
     table = dx.Table.from_rows(ROWS[:3])
     flags = [None, False, True]

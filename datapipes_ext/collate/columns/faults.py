@@ -10,13 +10,13 @@ from torch import Tensor
 from ...containers.deferred import Selection
 from ...containers.dtypes import Array
 from ...containers.ragged import Ragged
-from ...containers.runs import lengths_of
+from ...containers.runs import indices_of, lengths_of
 from ...errors import describe
 from ..inputs.fields import sparse_error
 from ..inputs.nodes import ROWS, is_array, is_number, not_a_number, plain
 from .packed import cut_axes
 from .plan import Axis, ColumnPlan, TooLong
-from .values import BadItem, indices_of
+from .values import BadItem
 
 _NESTING = "All numbers must be nested equally deep."
 

@@ -11,12 +11,13 @@ from torch import Tensor
 from ...containers import dtypes
 from ...containers.dtypes import Array
 from ...containers.placement import move
+from ...containers.runs import indices_of
 from ..inputs.fields import Kind, Misfit, leaf_type
 from ..inputs.nodes import is_number
 from . import levels
 from .pad import Written, pad_packed
 from .plan import ColumnPlan
-from .values import BadItem, Group, Packed, indices_of, settle
+from .values import BadItem, Group, Packed, settle
 
 _WIDEST: dict[type, Any] = {bool: np.bool_, float: np.float64, complex: np.complex128}
 

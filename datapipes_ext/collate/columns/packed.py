@@ -83,7 +83,7 @@ def pad(data: Any, plan: ColumnPlan) -> Written:
             array = runs.place_chunks(source.values, starts, offsets[-1], targets, shape, fill)
             return runs.from_words(array, plan.dtype), offsets, None
     ragged, width = _as_ragged(data, plan)
-    values = ragged.values
+    values = ragged._values
     if ragged.offsets and ragged.nulls is None and values.dtype is plan.dtype and not plan.joins:
         offsets, cut, longest = cut_axes(_checked_axes(ragged), plan.axes)
         shape = plan.fit(longest, values.shape[1:])
@@ -129,7 +129,7 @@ def _as_ragged(data: Any, plan: ColumnPlan) -> tuple[Ragged, int]:
 def _checked_axes(ragged: Ragged) -> list[Array]:
     axes = ragged._offsets.arrays()
     for offsets, items in zip(
-        axes, [*(len(a) - 1 for a in axes[1:]), len(ragged.values)], strict=True
+        axes, [*(len(a) - 1 for a in axes[1:]), len(ragged._values)], strict=True
     ):
         if not len(offsets) or offsets.item(-1) != items:
             raise runs.corrupt_offsets()
@@ -138,7 +138,7 @@ def _checked_axes(ragged: Ragged) -> list[Array]:
 
 def _packed(ragged: Ragged, given: Any, plan: ColumnPlan) -> Packed:
     """The values that are kept, in their planned dtype. Checks must not see what was cut."""
-    values, nulls = ragged.values, ragged.nulls
+    values, nulls = ragged._values, ragged.nulls
     offsets: list[Array] = []
     starts: Array | None = None
     longest: tuple[int, ...] = ()
@@ -150,7 +150,7 @@ def _packed(ragged: Ragged, given: Any, plan: ColumnPlan) -> Packed:
         nulls = None if nulls is None else runs.gather_runs(nulls, starts, offsets[-1])
     packed = settle(plan, [Group(values)], offsets, nulls)
     # No result may lie in NumPy's memory, which may be read-only.
-    if plan.field.kind is _BORROWED and packed.values.data_ptr() == given.values.data_ptr():
+    if plan.field.kind is _BORROWED and packed.values.data_ptr() == given._values.data_ptr():
         packed.values = packed.values.clone()
     return packed
 
@@ -165,7 +165,7 @@ def _without_missing_vectors(data: Ragged, plan: ColumnPlan) -> tuple[Ragged, in
     present = ~data.nulls.reshape(count, -1).all(1).numpy(force=True)
     if present.all():
         return data, 0
-    vectors = Ragged._from_arrays(data.values, axes[depth:], data.nulls)._unfold(1)
+    vectors = Ragged._from_arrays(data._values, axes[depth:], data.nulls)._unfold(1)
     width, kept = len(vectors[0]), vectors[present]
     offsets = [*axes[:depth], runs.offsets_of(present * width), *kept._offsets.arrays()[1:]]
-    return Ragged._from_arrays(kept.values, offsets, kept.nulls), width
+    return Ragged._from_arrays(kept._values, offsets, kept.nulls), width

@@ -99,11 +99,11 @@ def _deepen(data: Any, plan: ColumnPlan) -> None:
     field = plan.field
     data = data.gather() if type(data) is Selection else data
     missing = axes_wanted(plan.options, True) - field.axes
-    if not isinstance(data, Ragged) or len(data.values) or missing <= 0 or field.rank:
+    if not isinstance(data, Ragged) or len(data._values) or missing <= 0 or field.rank:
         raise ValueError(_wrong_rank(plan))
     axes = [*data._offsets.arrays(), *[np.zeros(1, np.int64)] * missing]
     deeper = field._replace(kind=Kind.PACKED, depth=len(axes))
-    raise Misfit(deeper, Ragged._from_arrays(data.values.clone(), axes))
+    raise Misfit(deeper, Ragged._from_arrays(data._values.clone(), axes))
 
 
 def _pad(data: Any, plan: ColumnPlan) -> Any:

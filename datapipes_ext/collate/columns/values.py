@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from ...containers import dtypes
 from ...containers.dtypes import Array
 from ...containers.placement import move
-from ...containers.runs import from_words, host_words, suits_compiled_loop, take, word_of
+from ...containers.runs import filled, indices_of, take
 from .plan import ColumnPlan
 
 
@@ -43,16 +42,6 @@ class BadItem(Exception):
         self.indices, self.message = indices, message
 
 
-def indices_of(item: int, offsets: Sequence[Array]) -> list[int]:
-    """The index on each axis of the item that has this flat position."""
-    indices = []
-    for axis in reversed(offsets):
-        row = int(np.searchsorted(axis, item, side="right")) - 1
-        indices.append(item - int(axis[row]))
-        item = row
-    return [item, *reversed(indices)]
-
-
 def settle(
     plan: ColumnPlan, groups: Sequence[Group], offsets: list[Array], nulls: Tensor | None = None
 ) -> Packed:
@@ -60,8 +49,7 @@ def settle(
     options, kept_nulls = plan.options, None
     if nulls is not None and options.fill_null is None and options.keeps_nulls:
         kept_nulls, nulls = nulls, None
-    missing = nulls.numpy() if nulls is not None and nulls.is_cpu else None
-    if missing is not None and not np.count_nonzero(missing):
+    if nulls is not None and nulls.is_cpu and not np.count_nonzero(nulls.numpy()):
         nulls = None
     if nulls is not None and options.fill_null is None:
         for position in nulls.reshape(-1).nonzero()[:1]:
@@ -77,7 +65,7 @@ def settle(
         parts = [_cast(group, dtype, plan, offsets) for group in groups]
         values = _interleave(parts, groups, nulls if kept_nulls is None else kept_nulls, dtype)
     if nulls is not None:
-        values = _fill(values, nulls if missing is None else missing, plan.fill("fill_null"))
+        values = filled(values, nulls, plan.fill("fill_null"))
     return Packed(values, offsets, kept_nulls)
 
 
@@ -124,13 +112,3 @@ def _interleave(
     sources = np.zeros(count, np.int64)
     sources[np.concatenate([group.positions for group in groups])] = np.arange(len(joined))
     return take(joined, sources)
-
-
-def _fill(values: Tensor, nulls: Any, fill: dtypes.Number) -> Tensor:
-    dtype = values.dtype
-    if not suits_compiled_loop(values):
-        constant = move(dtypes.constant(fill, dtype), values.device)
-        return torch.where(move(torch.as_tensor(nulls), values.device), constant[0], values)
-    words = host_words(values).copy()
-    np.putmask(words, nulls, word_of(fill, dtype))
-    return from_words(words, dtype)

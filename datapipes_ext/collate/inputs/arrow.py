@@ -228,7 +228,7 @@ def _to_arrays(array: pa.Array) -> Arrays:
         else:
             axes += [even_offsets(*axis) for axis in dense]
             dense = []
-            offsets, array = _stored_parts(array)
+            offsets, array = stored_parts(array)
             axes.append(offsets)
     shape = (dense[0][0], *[size for _, size in dense]) if dense else (len(array),)
     values, nulls = _numbers(array, _NUMBERS[kind.id]), None
@@ -266,7 +266,7 @@ def _numbers(array: pa.Array, dtype: np.dtype[Any]) -> Array:
 
 def list_parts(array: pa.Array) -> tuple[Array, pa.Array]:
     """The offsets, as int64 from 0 and with null lists empty, and the items that they divide."""
-    offsets, items = _stored_parts(array)
+    offsets, items = stored_parts(array)
     return _from_zero(offsets), items
 
 
@@ -281,7 +281,7 @@ def _bad_offsets() -> ValueError:
     return ValueError("An Arrow list array has offsets that decrease or pass its values.")
 
 
-def _stored_parts(array: pa.Array) -> tuple[Array, pa.Array]:
+def stored_parts(array: pa.Array) -> tuple[Array, pa.Array]:
     """As `list_parts`, but the offsets may be int32, may start anywhere and are not checked."""
     if not len(array):
         return np.zeros(1, np.int64), array.values.slice(0, 0)

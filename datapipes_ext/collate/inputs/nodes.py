@@ -80,10 +80,10 @@ def plain(node: Any) -> Any:
 
 def _rows_of(ragged: Ragged) -> Any:
     if ragged.offsets:
-        return list(ragged) if len(ragged) else ragged.values.new_empty(ragged.shape)
+        return list(ragged) if len(ragged) else ragged._values.new_empty(ragged.shape)
     if ragged.nulls is None:
-        return ragged.values
-    return np.ma.masked_array(ragged.values.numpy(force=True), ragged.nulls.numpy(force=True))
+        return ragged._values
+    return np.ma.masked_array(ragged._values.numpy(force=True), ragged.nulls.numpy(force=True))
 
 
 def survey(rows: list[Any], place: Place, *, reads_iterators: bool = True) -> tuple[Any, Field]:

@@ -151,7 +151,7 @@ def store_packed(packed: Any, path: Path = (), time_unit: TimeUnit | None = None
         packed = packed.cpu()
         axes = [axis.astype(offset_type(axis.item(-1))) for axis in packed._offsets.arrays()]
         nulls = None if packed.nulls is None else packed.nulls.numpy()
-        return NumberColumn.of_arrays([(host_array(packed.values), axes, nulls)], packed.dtype)
+        return NumberColumn.of_arrays([(host_array(packed._values), axes, nulls)], packed.dtype)
     return {
         str(key) if isinstance(key, str) else key: store_packed(field, (*path, key), time_unit)
         for key, field in records.fields(packed).items()

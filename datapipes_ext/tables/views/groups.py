@@ -28,7 +28,7 @@ def _numbered(keys: Any, path: Path) -> Array:
             raise _not_keys(path) from None
     if keys.ndim > 1:
         raise _not_keys(path)
-    values, nulls = (keys.values, keys.nulls) if isinstance(keys, Ragged) else (keys, None)
+    values, nulls = (keys._values, keys.nulls) if isinstance(keys, Ragged) else (keys, None)
     if values.is_floating_point():
         values = values.double() + 0.0  # which makes -0.0 the same key as 0.0
     return _by_first_sight(to_numpy(values), None if nulls is None else nulls.numpy())
