@@ -320,7 +320,7 @@ OPERATIONS = {
     "slice": lambda r: r[:, 1:][:, ::-1],
     "item": lambda r: r[:, -1],
     "arithmetic": lambda r: (1 - r) * r / (r.sum() + 9),
-    "with_values": lambda r: r.with_values(r.values.exp()),
+    "with_values": lambda r: r.with_values(r.fill_null(0).values.exp()),
     "cat": lambda r: dx.Ragged.cat([r, r[:, :1] * 2], dim=1),
     "sum": lambda r: r[:, 1:].sum(),
     "mean": lambda r: r.mean(),
