@@ -43,7 +43,7 @@ asan: $(VENV)/.lint
 	cd build/asan && ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc \
 		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		EXAMPLES=300 ../../$(BIN)/python -m pytest -q -c /dev/null -p no:cacheprovider \
-		tests/kernels/test_loops.py tests/tables/test_token_files.py tests/collate tests/sequences tests/containers tests/batching
+		tests/kernels/test_loops.py tests/tables/test_token_files.py tests/features tests/collate tests/sequences tests/containers tests/batching
 
 # Tests and benchmarks on a GPU, offline, with the Python at hand. That needs torch, Triton, pyarrow,
 # Cython, pytest and Hypothesis. It needs torchdata and TensorDict too, or the wheels of `gpu-wheels`.

@@ -20,6 +20,7 @@ SUITES = [
     "tables",
     "views",
     "ragged",
+    "features",
     "parquet",
     "loading",
     "workers",

@@ -10,6 +10,9 @@ from .containers.ragged import Ragged
 from .datapipes import IterPipe, MapPipe, as_datapipe
 from .datapipes.mixing import mix
 from .epochs.sampler import BatchPlanner
+from .features.encoders import Buckets, Hash, Vocabulary
+from .features.encoding import Encode, encode
+from .features.jagged import ToKeyedJagged, to_keyed_jagged
 from .functional import pack_nested, pad_nested, to_device, to_multi_embedding, unzip
 from .kernels import COMPILED
 from .report import padding_report
@@ -45,6 +48,9 @@ else:
 __all__ = [
     "COMPILED",
     "BatchPlanner",
+    "Buckets",
+    "Encode",
+    "Hash",
     "IterPipe",
     "JoinSequences",
     "Loader",
@@ -57,9 +63,12 @@ __all__ = [
     "Ragged",
     "Table",
     "ToDevice",
+    "ToKeyedJagged",
     "ToMultiEmbedding",
     "TrainerMixin",
+    "Vocabulary",
     "as_datapipe",
+    "encode",
     "join_sequences",
     "mix",
     "pack_nested",
@@ -67,6 +76,7 @@ __all__ = [
     "padding_report",
     "read_parquet",
     "to_device",
+    "to_keyed_jagged",
     "to_multi_embedding",
     "unzip",
 ]

@@ -38,7 +38,7 @@ def call(name, function):
     parameters = [
         parameter.replace(annotation=parameter.empty)
         for parameter in inspect.signature(function).parameters.values()
-        if parameter.name not in ("self", "cls", "unknown")  # the last is there to be refused
+        if str(parameter).split(":")[0] not in ("self", "cls", "**unknown")  # which is refused
     ]
     return f"{name}{inspect.Signature(parameters)}"
 

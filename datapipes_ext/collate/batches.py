@@ -69,7 +69,7 @@ def collate(batch: Any, settings: Settings, place: Place = _ROOT) -> Any:
         for key, at, part in slots:
             values[key] = results[at] if part is None else results[at][part]
         like = parts[index]
-        results[index] = values if type(like) is dict else _rebuild(like, values, settings)
+        results[index] = values if type(like) is dict else rebuild(like, values, settings)
     return results[-1]
 
 
@@ -127,7 +127,7 @@ def _padded_sizes(result: Any) -> tuple[int, ...]:
     return tuple((result.data if isinstance(result, Padded) else result).shape[1:])
 
 
-def _rebuild(like: Any, values: dict[Any, Any], settings: Settings) -> Any:
+def rebuild(like: Any, values: dict[Any, Any], settings: Settings) -> Any:
     record = records.with_fields(like, values)
     # A packed tuple is likely to meet another stage, which must not take it for a tuple of rows.
     if type(record) is tuple and "keeps_lists" in settings.fixed:

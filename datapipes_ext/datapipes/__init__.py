@@ -10,6 +10,8 @@ register(
         "pad_nested",
         "pack_nested",
         "to_multi_embedding",
+        "encode",
+        "to_keyed_jagged",
         "to_device",
         "unzip",
         "sample_batches",

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar, Unpack
 
 from ..collate.options import PackOptions, PadOptions
+from ..features.encoding import Encode, Encoders
+from ..features.jagged import ToKeyedJagged
 from ..sequences.joining import JoinOptions, JoinSequences
 from ..stages import PackNested, PadNested, ToMultiEmbedding
 
@@ -34,6 +36,14 @@ class StageSteps(Generic[Pipe]):
         """Join each batch's vectors. The options are those of `to_multi_embedding`."""
         label = _label("to_multi_embedding", columns, options)
         return self._stage(ToMultiEmbedding(*columns, **options), label)
+
+    def encode(self, encoders: Encoders) -> Pipe:
+        """Replace the named fields of each batch with ids, as `datapipes_ext.encode` does."""
+        return self._stage(Encode(encoders), _label("encode", [encoders], {}))
+
+    def to_keyed_jagged(self, keys: Iterable[Any], *, into: Any = None) -> Pipe:
+        """Join each batch's ids for TorchRec, as `datapipes_ext.to_keyed_jagged` does."""
+        return self._stage(ToKeyedJagged(keys, into=into), "to_keyed_jagged(...)")
 
 
 def _label(name: str, arguments: Iterable[Any], options: Mapping[str, Any]) -> str:

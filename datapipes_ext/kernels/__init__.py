@@ -3,11 +3,21 @@
 import functools
 import warnings
 
-from . import batching, buffers, file_offsets, gather, lists, nested, reductions, sequences
+from . import batching, buffers, file_offsets, gather, lists, nested, reductions, sequences, words
 
 COMPILED: bool = not any(
     str(module.__file__).endswith(".py")
-    for module in (batching, buffers, file_offsets, gather, lists, nested, reductions, sequences)
+    for module in (
+        batching,
+        buffers,
+        file_offsets,
+        gather,
+        lists,
+        nested,
+        reductions,
+        sequences,
+        words,
+    )
 )
 
 
