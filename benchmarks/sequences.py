@@ -14,7 +14,7 @@ import torch
 
 import datapipes_ext as dx
 
-from .harness import Case, Figure, Peer, duration, last_of, optional
+from .harness import Case, Figure, Peer, duration, optional
 
 LENGTH = 2048
 
@@ -148,19 +148,18 @@ def epochs():
 def mixed_rows():
     """Pre-training from two corpora: each batch is a list of eight packed rows."""
     arrows = [corpus(draw_lengths(8_000, median).clip(max=LENGTH)) for median in (400, 200)]
-    tables = [*map(dx.Table.from_arrow, arrows)]
-    lists = dx.mix([table.pack_sequences(LENGTH, shuffle=True) for table in tables]).batch(8)
-    join = dx.JoinSequences(attention="positions")
 
-    def stacked(batches):
-        rows = [*map(join, batches)]
-        names = "input_ids", "labels", "position_ids"
-        return {name: torch.cat([row[name] for row in rows]) for name in names}
+    def ours():
+        rows = [dx.Table.from_arrow(arrow).pack_sequences(LENGTH, shuffle=True) for arrow in arrows]
+        return dx.Loader(dx.mix(rows).batch(8).join_sequences(attention="positions"))
 
-    ours, theirs = lists.join_sequences(attention="positions"), lists.map(stacked)
-    peer = Peer("joining each row, then torch.cat", partial(last_of, theirs), 2)
-    inputs = operator.itemgetter("input_ids", "labels", "position_ids")
-    yield Case("an epoch of mixed rows, in batches of 8", partial(last_of, ours), [peer], inputs)
+    if lightbinpack := optional("lightbinpack"):
+        theirs = partial(by_hand, lightbinpack, pa.concat_tables(arrows).combine_chunks(), 8)
+        assert checksum(theirs()) == checksum(ours())
+        peer = Peer("lightbinpack and NumPy", partial(exhaust, theirs), 1, agrees=False)
+        yield Case(
+            "an epoch of a mix of packed rows, in batches of 8", partial(exhaust, ours), [peer]
+        )
 
 
 def trying_a_model():

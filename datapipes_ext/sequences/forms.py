@@ -24,6 +24,7 @@ class Form(NamedTuple):
     first_position: int = 0
     window: int | None = None  # in the mask, a token sees those that are nearer than this
     has_full_layers: bool = False  # beside those with the window, so each kind gets a mask
+    needs_one_row: bool = False  # as do the kernels of linear attention
     refused_keys: frozenset[str] = frozenset()
     # The sizes past which the model's attention changes in a way that this form does not follow.
     longest_document: int | None = None
@@ -42,7 +43,7 @@ class Form(NamedTuple):
 
     def boundaries(self, segments: Segments) -> dict[str, Any]:
         """The inputs that keep the segments apart."""
-        if self.longest_document or self.longest_row:
+        if self.longest_document or self.longest_row or self.needs_one_row:
             self._check_sizes(segments)
         positions, ids = segments.number(self.first_position)
         bounds = segments.bounds()
@@ -82,6 +83,11 @@ class Form(NamedTuple):
         return {"full_attention": _as_mask(visible, dtype), "sliding_attention": sliding}
 
     def _check_sizes(self, segments: Segments) -> None:
+        if self.needs_one_row and segments.shape[0] > 1:
+            raise ValueError(
+                "This model keeps documents apart only in a batch of one row, but this batch has "
+                f"{segments.shape[0]}. Pack with batch_size=1, into a longer row if you like."
+            )
         if self.longest_document and segments.longest > self.longest_document:
             raise ValueError(
                 f"A document has {segments.longest:,} tokens, which is more than this model's "

@@ -11,7 +11,7 @@ import math
 import random
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,8 @@ Rows = Sequence[Sequence[list[int]]]  # of documents, of tokens
 
 _BEFORE, _SIZE, _AFTER = 5, 6, 3  # the tokens of a document, and of its neighbours
 _MIDDLE = slice(_BEFORE, _BEFORE + _SIZE)
-_ROW = 16  # so that all rows lie alike in the tiles of a matrix product
+_ROWS = 5
+_ROW = 16  # tokens, so that all rows lie alike in the tiles of a matrix product
 _EQUAL = 1e-5
 _LONGEST_WINDOW = 1024  # a longer one takes too much time and memory to try
 _FIRST_POSITIONS = range(4)
@@ -68,7 +69,7 @@ class _Probe:
         try:
             with _dtypes_computed_in(model) as dtypes:
                 self.alone = self._run_whole([self.document])[0]
-            self.causal = self._is_causal()
+            self._calibrate()
         except _Unfit as reason:
             raise ValueError(
                 f"join_sequences cannot check {self.name} on a single document: {reason}. It needs "
@@ -90,9 +91,9 @@ class _Probe:
         first = self._first_position() if first_position is None else first_position
         chunk = getattr(self.config, "attention_chunk_size", None)
         reasons, cause = [], None
-        for label, dtype in self._masks_to_try().items():
+        for label, tried in self._forms_to_try(Form(self.causal, None, first)).items():
             try:
-                form = self._checked(Form(self.causal, dtype, first))
+                form = self._checked(tried)
             except _Unfit as reason:
                 reasons.append(f"With {label}, {reason}.")
                 cause = cause or reason.__cause__
@@ -101,30 +102,44 @@ class _Probe:
         summary = f"Packed documents do not come out of {self.name} as they do alone."
         raise ValueError("\n".join([f"{summary} {_PAD_INSTEAD}", *reasons])) from cause
 
-    def _masks_to_try(self) -> dict[str, torch.dtype | None]:
-        plain = {"positions and boundaries": None}
-        masks = {"an additive mask": self.dtype, "a bool mask": torch.bool}
+    def _forms_to_try(self, plain: Form) -> dict[str, Form]:
+        forms = {
+            "positions and boundaries": plain,
+            "an additive mask": plain._replace(mask_dtype=self.dtype),
+            "a bool mask": plain._replace(mask_dtype=torch.bool),
+            "boundaries in a single row": plain._replace(needs_one_row=True),
+        }
         # Flash attention would take a square mask for one of padding, and read out of bounds.
-        if self.attention == "positions" or "flash" in str(_implementation(self.config)):
-            return {**plain}
-        return {**masks} if self.attention == "mask" else {**plain, **masks}
+        takes_masks = "flash" not in str(_implementation(self.config))
+        return {
+            label: form
+            for label, form in forms.items()
+            if self.attention in (None, form.attention) and (takes_masks or not form.mask_dtype)
+        }
 
-    def _is_causal(self) -> bool:
-        first = self.before + self.document + self.after
-        others = (
-            self.other_before + self.document + self.after,
-            self.before + self.document + self.other_after,
+    def _calibrate(self) -> None:
+        """Find how equal the outputs of equal rows are, and whether the model is causal."""
+        row, other_before, other_after = (
+            (before + self.document + after * 2)[:_ROW]
+            for before, after in [
+                (self.before, self.after),
+                (self.other_before, self.after),
+                (self.before, self.other_after),
+            ]
         )
-        same, again, other_before, other_after = self._run_whole([first, first, *others])[
-            :, _MIDDLE
-        ]
-        noise = self._noise(same, again)
-        if self._errors(other_before, same).max() <= noise:
+        with _inner_changes(self.model) as changes:
+            outputs = self._run_whole([row, row, other_before, other_after, row])[:, _MIDDLE]
+        _, again, by_before, by_after, once_more = (
+            self._errors(outputs, outputs[0]).amax(1).tolist()
+        )
+        self.noise = max(4 * again, 4 * once_more, _EQUAL)
+        self.inner_noise = max(4 * max(changes), _EQUAL)
+        if by_before <= self.noise:
             raise _Unfit(
                 "its outputs do not depend on earlier tokens, as with weights that start at zero, "
                 "so a leak would not show"
             )
-        return bool(self._errors(other_after, same).max() <= noise)
+        self.causal = by_after <= self.noise
 
     def _first_position(self) -> int:
         """The one with which a document comes out as it does without positions."""
@@ -153,9 +168,8 @@ class _Probe:
         """Of the ways to apply the window, the one that best matches the model's own."""
         # The first tokens differ from all others, so it shows plainly whether they are seen.
         size = window + max(window // 2, _SIZE)
-        size = min(
-            size, getattr(self.config, "max_position_embeddings", size) - form.first_position
-        )
+        if positions := getattr(self.config, "max_position_embeddings", None):
+            size = min(size, positions - form.first_position)
         if size <= window + 1:
             raise _Unfit
         document = self.before[:1] * (size - window - 1) + self.after[:1] * (window + 1)
@@ -181,17 +195,18 @@ class _Probe:
         row = [self.before, self.document, self.after]
         other_row = [self.other_before, self.document, self.other_after]
         other_end = [self.before, self.document[:-1] + self.other_after[:1], self.after]
-        rows = [row, row, other_row, other_end, [self.document[:1]] * _ROW]
+        rows = [row, other_row, other_end, row, [self.document[:1]] * _ROW]
         for axes in (1, 3) if self.takes_three_axes else (1,):
-            outputs = self._run_packed(form, rows, _ROW, axes)
-            same, again, other, ended = outputs[:4, _MIDDLE]
-            noise = self._noise(same, again)
-            if self._errors(other, same).max() > noise:
+            with _inner_changes(self.model) as changes:
+                outputs = self._run_packed(form, rows, _ROW, axes)
+            same = outputs[0, _MIDDLE]
+            other, ended, again = self._errors(outputs[1:4, _MIDDLE], same)
+            if max(changes) > self.inner_noise or max(other.max(), again.max()) > self.noise:
                 raise _Unfit("a document sees its neighbours")
-            if (self._errors(ended[:-1], same[:-1]).max() <= noise) != form.causal:
+            if (ended[:-1].max() <= self.noise) != form.causal:
                 raise _Unfit("its tokens do not see each other as they do alone")
             # A document of one token sums nothing in attention, so it is rounded alike anywhere.
-            if self._errors(outputs[4, 1:], outputs[4, 0]).min() > noise:
+            if self._errors(outputs[4, 1:], outputs[4, 0]).min() > self.noise:
                 raise _Unfit("a document's outputs depend on its place in the row")
             # Some models treat a batch of one row differently.
             single = self._run_packed(form, [row], None, axes)[0, _MIDDLE]
@@ -208,10 +223,6 @@ class _Probe:
             min=1e-30
         )
         return errors
-
-    def _noise(self, same: Tensor, again: Tensor) -> float:
-        """A bound on the error between equal outputs, from those of two equal rows."""
-        return max(4 * self._errors(again, same).max().item(), _EQUAL)
 
     def _error_alone(self, positions: Tensor) -> float:
         """How much the outputs of the document change when it is given these positions."""
@@ -233,10 +244,16 @@ class _Probe:
     def _run_packed(
         self, form: Form, rows: Rows, length: int | None = None, axes: int = 1
     ) -> Tensor:
+        count = len(rows)
+        if form.needs_one_row and length:
+            fillers = ([0] * (length - sum(map(len, row))) for row in rows)
+            rows = [[each for row, end in zip(rows, fillers, strict=True) for each in (*row, end)]]
+            length = None
         inputs = self._inputs(form, rows, length)
         if axes > 1:
             inputs["position_ids"] = inputs["position_ids"].expand(axes, -1, -1)
-        return self._run(inputs)
+        outputs = self._run(inputs)
+        return outputs.reshape(count, -1, outputs.shape[-1])
 
     def _inputs(self, form: Form, rows: Rows, length: int | None) -> dict[str, Any]:
         documents = [document for row in rows for document in row]
@@ -295,11 +312,9 @@ def _vocabulary_size(model: nn.Module, config: Any) -> int:
 
 
 def _sliding_window(config: Any) -> int | None:
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
-    window = getattr(config, "sliding_window", None)
-    return (
-        window if isinstance(window, int) and window > 0 and "sliding_attention" in kinds else None
-    )
+    kinds, window = getattr(config, "layer_types", None), getattr(config, "sliding_window", None)
+    is_used = not kinds or any("sliding" in str(kind) for kind in kinds)
+    return window if is_used and isinstance(window, int) and window > 0 else None
 
 
 def _text_config(model: nn.Module) -> Any:
@@ -337,10 +352,36 @@ def _dtypes_computed_in(model: nn.Module) -> Iterator[set[torch.dtype]]:
         if isinstance(output, Tensor) and output.is_floating_point() and output.itemsize > 1:
             dtypes.add(output.dtype)
 
-    with contextlib.ExitStack() as hooks:
-        for module in model.modules():
-            hooks.enter_context(module.register_forward_hook(note))
+    with _watched(model.modules(), note):
         yield dtypes
+
+
+@contextlib.contextmanager
+def _inner_changes(model: nn.Module) -> Iterator[list[float]]:
+    """How much the document's input to each linear layer changes, from the first row to the second.
+
+    A leak through a layer whose weights are still small is rounded away before it reaches the
+    outputs, and would grow in training.
+    """
+    changes = [0.0]
+
+    def note(_module: nn.Module, inputs: tuple[Any, ...], _output: Any) -> None:
+        if inputs and inputs[0].shape[:-1] in ((_ROWS, _ROW), (1, _ROWS * _ROW)):
+            first, second = inputs[0].reshape(_ROWS, _ROW, -1)[:2, _MIDDLE].float()
+            changes.append(
+                ((second - first).abs().max() / first.abs().max().clamp(min=1e-30)).item()
+            )
+
+    with _watched([each for each in model.modules() if isinstance(each, nn.Linear)], note):
+        yield changes
+
+
+@contextlib.contextmanager
+def _watched(modules: Iterable[nn.Module], hook: Callable[..., None]) -> Iterator[None]:
+    with contextlib.ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_hook(hook))
+        yield
 
 
 @contextlib.contextmanager

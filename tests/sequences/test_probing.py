@@ -61,6 +61,13 @@ class NeedsBoundaries(Causal):
         return (torch.cat(outputs).view(*input_ids.shape, -1),)
 
 
+class NeedsOneRow(NeedsBoundaries):
+    def forward(self, input_ids, cu_seq_lens_q=None):
+        if cu_seq_lens_q is None or len(input_ids) > 1:
+            return Causal.forward(self, input_ids)
+        return super().forward(input_ids, cu_seq_lens_q)
+
+
 class Wrapper(nn.Module):
     def __init__(self):
         super().__init__()
@@ -89,6 +96,16 @@ class LeaksALittle(Causal):
         return 0.003 * F.pad(states, (0, 0, 1, -1))
 
 
+class WillLeakOnceTrained(Causal):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Linear(16, 16)
+        nn.init.zeros_(self.gate.weight)
+
+    def beside(self, states):
+        return self.gate(states.cumsum(1))
+
+
 def assert_as_alone(model, inputs):
     inputs.pop("labels", None)
     found = torch.utils._pytree.tree_leaves(model.eval()(**inputs))[0][0]
@@ -107,6 +124,7 @@ def assert_as_alone(model, inputs):
         (TakesBools, {"labels", "position_ids", "attention_mask"}),
         (Encoder, {"position_ids", "attention_mask"}),
         (NeedsBoundaries, {"labels", "cu_seq_lens_q"}),
+        (NeedsOneRow, {"labels", "cu_seq_lens_q"}),
     ],
 )
 def test_a_module_gets_the_form_and_the_keys_that_it_takes(kind, keys, dtype):
@@ -124,12 +142,20 @@ def test_a_module_gets_the_form_and_the_keys_that_it_takes(kind, keys, dtype):
     [
         (IgnoresTheMask, "sees its neighbours"),
         (LeaksALittle, "sees its neighbours"),
+        (WillLeakOnceTrained, "sees its neighbours"),
         (IgnoresPositions, "depend on its place in the row"),
     ],
 )
 def test_a_module_that_no_form_suits_is_refused(kind, reason, dtype):
     with pytest.raises(ValueError, match=f"(?s)for_tokenizer.*additive mask, [^\n]*{reason}"):
         dx.JoinSequences(model=kind().to(dtype))
+
+
+def test_a_module_that_needs_one_row_gets_no_more():
+    rows = {"input_ids": dx.pack_nested([DOCUMENTS] * 2)}
+    assert len(dx.join_sequences(rows, model=NeedsBoundaries())["input_ids"]) == 2
+    with pytest.raises(ValueError, match="batch_size=1"):
+        dx.join_sequences(rows, model=NeedsOneRow())
 
 
 def test_a_form_that_is_given_too_is_checked():

@@ -26,7 +26,7 @@ def judge(model):
     try:
         join = dx.JoinSequences(model=model)
     except ValueError as error:
-        return "refused", str(error).splitlines()[-1][:100]
+        return "refused", str(error).split("\n", 1)[-1].splitlines()[0][:120]
     try:
         error = worst_error(model, join)
     except Exception as error:

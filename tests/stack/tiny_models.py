@@ -19,7 +19,7 @@ _SIZES = {
     "mamba_d_state state_size ssm_state_size linear_key_head_dim linear_value_head_dim "
     "mamba_chunk_size chunk_size hidden_size_per_layer_input moe_shared_expert_intermediate_size",
     WINDOW: "sliding_window window_size attention_window_size sliding_window_size local_attention "
-    "qk_rope_head_dim qk_nope_head_dim rotary_dim",
+    "index_topk qk_rope_head_dim qk_nope_head_dim rotary_dim",
     4: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers "
     "num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads",
     2: "num_attention_heads n_head n_heads num_heads decoder_attention_heads depth "
@@ -52,7 +52,7 @@ def _tiny(config):
     """The arguments that make a config like this one tiny."""
     arguments = {}
     for name, value in vars(config).items():
-        if isinstance(value, transformers.PreTrainedConfig):
+        if isinstance(value, transformers.PretrainedConfig):
             arguments[name] = {"model_type": value.model_type, **_tiny(value)}
         elif name in SIZES and (type(value) is int or (value is None and name in _NEEDED)):
             arguments[name] = SIZES[name]
@@ -92,7 +92,8 @@ def worst_error(model, join):
     alone = [model(input_ids=torch.tensor([ids]), use_cache=False).logits[0] for ids in texts]
     rows = dx.PackedBatch({"input_ids": dx.pack_nested([texts[:5], texts[5:]])}, 56)
     errors = []
-    for batch, parts in [(rows, [alone[:5], alone[5:]]), (texts, [alone])]:
+    cases = [(texts, [alone]), (rows, [alone[:5], alone[5:]])]
+    for batch, parts in cases[: 1 if join._form.needs_one_row else 2]:
         inputs = dx.to_device(join(batch), "cpu", torch.float32)
         inputs.pop("labels", None)
         for found, row in zip(model(**inputs).logits, parts, strict=True):
