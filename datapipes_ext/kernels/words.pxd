@@ -9,9 +9,17 @@ cdef class Words:
     cdef const uint8_t[::1] data, nulls
     cdef const int32_t[::1] narrow, indices
     cdef const int64_t[::1] wide
-    cdef int64_t count, memo_start
+    cdef int64_t count, memo_start, seen
 
     cdef inline int64_t start(self, int64_t word) noexcept nogil
+
+    @cython.locals(
+        seen=int64_t, run=Py_ssize_t, first=int64_t, last=int64_t, start=int64_t, stop=int64_t,
+    )
+    cdef void fetch(
+        self, int64_t bound, const int64_t[::1] starts, const int64_t[::1] offsets,
+        Py_ssize_t first_run, Py_ssize_t last_run,
+    ) noexcept nogil
 
     @cython.locals(first=uint32_t, second=uint32_t, third=uint32_t, fourth=uint32_t)
     cdef inline uint64_t read32(self, int64_t at) noexcept nogil

@@ -46,6 +46,18 @@ class Words:
             return self.narrow[word]  # type: ignore[no-any-return]
         return self.wide[word]  # type: ignore[index, no-any-return]
 
+    def fetch(self, bound: int, starts: Any, offsets: Any, first_run: int, last_run: int) -> None:
+        """Read a few bytes of each run, so that the processor fetches them all side by side."""
+        seen = 0
+        for run in range(first_run, last_run):
+            first = starts[run] - bound
+            last = first + offsets[run + 1] - offsets[run]
+            if 0 <= first <= last <= self.count and self.count:
+                start, stop = self.start(first), self.start(last)
+                if 0 <= start <= stop < len(self.data):
+                    seen |= self.data[start] | self.data[(start + stop) >> 1] | self.data[stop]
+        self.seen = seen  # or the compiler would leave all of this out
+
     def read32(self, at: int) -> int:
         """Four bytes as a little-endian number. A compiler makes one load of this."""
         first: int = self.data[at]
@@ -273,6 +285,8 @@ class Lexicon:
         if text.indices is not None and not 0 <= text.memo_start <= len(memo) - text.count:
             return -1
         for run in range(first_run, last_run):
+            if run % 64 == 0 and text.indices is None:
+                text.fetch(bound, starts, offsets, run, min(run + 64, last_run))
             first, target = starts[run] - bound, offsets[run]
             if not 0 <= target <= offsets[run + 1] <= len(out):
                 return -1
