@@ -20,7 +20,7 @@ def read_numbers(column: Any, place: Place) -> tuple[Arrays, torch.device] | Non
     if not (type(column) is Ragged or (type(column) is Tensor and not column.is_nested)):
         column = collate(column, AS_IT_IS, place)
     if isinstance(column, Ragged):
-        values, axes, nulls = column.values, column._offsets.arrays(), column.nulls
+        values, axes, nulls = column._values, column._offsets.arrays(), column.nulls
     elif isinstance(column, Tensor) and column.ndim:
         values, axes, nulls = column, [], None
     else:

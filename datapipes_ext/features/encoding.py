@@ -9,12 +9,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, from_numpy
 
 from ..collate.batches import rebuild
 from ..collate.inputs.fields import MAX_AXES, PLAIN
 from ..collate.inputs.forms import Split, as_batch, is_column, split_record
 from ..containers.deferred import DeferredBatch, Selection, TakesDeferred, as_column
+from ..containers.offsets import Offsets
 from ..containers.packed import in_rows
 from ..containers.ragged import Ragged
 from ..errors import Place, describe, listed, quote
@@ -27,6 +28,7 @@ from .values import ChosenWords, holds_arrow, to_python
 
 Encoders: TypeAlias = "Encoder | Mapping[Any, Encoders]"
 _ROOT = Place()
+_INT64 = np.dtype(np.int64)
 # A list that contains itself must not be unrolled much further than this.
 _USUAL_LEVELS = 3
 
@@ -158,10 +160,15 @@ def _starts_with_array(rows: list[Any]) -> bool:
 
 def _of_lists(rows: list[Any], encoder: Encoder, levels: int = _USUAL_LEVELS) -> Any:
     values, axes = flatten(rows, levels)
-    ids = np.empty(len(values), np.int64)
+    ids = np.empty(len(values), _INT64)
     if encoder._write_objects(values, ids) < len(values):
         return None
-    return as_column((ids, [np.array(offsets, np.int64) for offsets in axes], None), torch.int64)
+    if not axes:
+        return from_numpy(ids)
+    offsets: tuple[Tensor, ...] = ()
+    for axis in axes:  # as `as_column` does, in half of its time
+        offsets += (from_numpy(np.array(axis, _INT64)),)
+    return Ragged._of(from_numpy(ids), Offsets(offsets))
 
 
 def _of_numbers(data: Any, encoder: Encoder, place: Place) -> Tensor | Ragged | None:

@@ -205,7 +205,8 @@ class Lexicon:
     def encode_objects(self, objects: list[Any], out: Any) -> int:
         """Write the ids of Python's values. Returns how many come before the first without one."""
         spelled = spell(objects)
-        text = Words(b"".join(spelled))
+        text = Words.__new__(Words)  # which spares a request a call for each field
+        text.data = b"".join(spelled)
         start = 0
         count = min(len(spelled), len(out))
         for position in range(count):
