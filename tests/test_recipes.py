@@ -67,6 +67,16 @@ def test_gradient_accumulation():
     assert_close([weight.grad for weight in weights], expected)
 
 
+def test_rollouts():
+    r = recipe("Rollouts with rewards")
+    total = count = 0
+    for ids, kept, advantage in zip(*r.rollouts.values(), strict=True):
+        labels = ids.where(kept == 1, -100)
+        total += advantage * r.llama(ids[None], labels=labels[None]).loss * kept.sum()
+        count += kept.sum()
+    assert_close(r.loss, total / count)
+
+
 def test_seq2seq():
     r = recipe("Seq2seq")
     assert_same_loss(r.t5, r.batch, r.rows, shift=0)
