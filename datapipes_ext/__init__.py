@@ -9,12 +9,12 @@ from .containers.padded import Padded
 from .containers.ragged import Ragged
 from .datapipes import IterPipe, MapPipe, as_datapipe
 from .datapipes.mixing import mix
-from .epochs.sampler import BatchPlanner
 from .features.encoders import Buckets, Hash, Vocabulary
 from .features.encoding import Encode, encode
 from .features.jagged import ToKeyedJagged, to_keyed_jagged
 from .functional import pack_nested, pad_nested, to_device, to_multi_embedding, unzip
 from .kernels import COMPILED
+from .loading.runs.sampler import BatchPlanner
 from .report import padding_report
 from .sequences.joining import JoinSequences, join_sequences
 from .stages import PackNested, PadNested, ToDevice, ToMultiEmbedding

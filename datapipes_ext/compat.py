@@ -1,24 +1,19 @@
 """Every private interface of another package that we rely on."""
 
-import contextlib
-import ctypes
 import dataclasses
 import functools
 import inspect
-import random
-import struct
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch.autograd import forward_ad
 from torch.fx import _pytree as fx_pytree
 from torch.utils import _pytree as pytree
-from torch.utils.data._utils import worker
+from torch.utils.data._utils import signal_handling, worker
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 __all__ = ["default_collate_fn_map", "fx_pytree", "pytree"]
@@ -47,91 +42,11 @@ def listed_path(filesystem: Any, path: str) -> str:
     return str(filesystem._strip_protocol(path))
 
 
-# The global generators. Their own ways to save a state take longer than making a small batch.
-
-_python: Any = random._inst
-
-
-def _python_memory() -> memoryview | None:
-    """The position and the 624 words of the `random` module, where CPython keeps them."""
-    *words, position = random.getstate()[1]
-    expected = struct.pack("i624I", position, *words)
-    start, end = object.__basicsize__, random.Random.__mro__[1].__basicsize__
-    if sys.implementation.name != "cpython" or end - start < len(expected):
-        return None
-    memory = _memory_at(id(_python) + start)
-    return memory if memory == expected else None
-
-
-def _memory_at(address: int) -> memoryview:
-    return memoryview((ctypes.c_char * (4 * 625)).from_address(address)).cast("B")
-
-
-_PYTHON_MEMORY = _python_memory()
-_numpy: Any = np.random  # its stubs leave out some of what we call
-_USED_UP = struct.pack("i", 624)  # the position at which a twister makes new words from these
-_STATE_BYTES = 4 * 624
-
-
-@functools.lru_cache(1)
-def _twister_memory(bits: Any) -> memoryview | None:
-    """The 624 words and the position that are the whole state of an MT19937."""
-    return _memory_at(bits.ctypes.state_address) if type(bits) is np.random.MT19937 else None
-
-
-def borrow_generators(words: bytes | None) -> tuple[Any, ...]:
-    """Save the generators of `random` and NumPy, and give each 624 of any `words` as its state."""
-    bits = _numpy.get_bit_generator()
-    python, numpy, waiting = _PYTHON_MEMORY, _twister_memory(bits), _python.gauss_next
-    of_python = random.getstate() if python is None else python.tobytes()
-    if numpy is None:
-        of_numpy = _numpy.get_state(legacy=False)
-    else:
-        of_numpy = numpy.tobytes()
-        # Normal numbers come in pairs. If this one draws no bits, it waited from the last pair.
-        normal = _numpy.standard_normal()
-        if numpy[_STATE_BYTES] == of_numpy[_STATE_BYTES] and numpy.tobytes() == of_numpy:
-            *key, position = numpy.cast("I").tolist()
-            of_numpy = "MT19937", key, position, 1, normal
-    if words is not None:
-        if python is None:
-            random.setstate((3, (*memoryview(words[:_STATE_BYTES]).cast("I"), 624), None))
-        else:
-            python[:], _python.gauss_next = _USED_UP + words[:_STATE_BYTES], None
-        if numpy is None:
-            _numpy.seed(int.from_bytes(words[_STATE_BYTES:][:4]))
-        else:
-            numpy[:] = words[_STATE_BYTES : 2 * _STATE_BYTES] + _USED_UP
-            _numpy.set_bit_generator(bits)  # which drops any normal number that waits
-    return python, of_python, waiting, bits, numpy, of_numpy
-
-
-def return_generators(borrowed: tuple[Any, ...]) -> None:
-    python, of_python, waiting, bits, numpy, of_numpy = borrowed
-    if python is None:
-        random.setstate(of_python)
-    else:
-        python[:], _python.gauss_next = of_python, waiting
-    _numpy.set_bit_generator(bits)
-    if type(of_numpy) is bytes:
-        numpy[:] = of_numpy
-    else:
-        _numpy.set_state(of_numpy)
-
-
 # torch.distributed
 
 
 def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
-
-
-def count_collectives(group: Any) -> int:
-    """How many collectives `group` has run, or 0 if its backend does not count them."""
-    try:
-        return int(group._get_sequence_number_for_group())
-    except RuntimeError:
-        return 0
 
 
 # Torch's datapipes and loaders
@@ -164,29 +79,19 @@ def show_dataset_to_worker(dataset: Any) -> None:
         object.__setattr__(info, "dataset", dataset)
 
 
-@contextlib.contextmanager
-def vitals_ignored() -> Iterator[None]:
-    """Torchdata 0.11 calls `torch.set_vital`, which torch has deprecated and then removed."""
-    missing = "set_vital" not in vars(torch)
-    vars(torch).setdefault("set_vital", lambda *_: None)
-    try:
-        yield
-    finally:
-        if missing:
-            del vars(torch)["set_vital"]
+def workers_are_alive(batches: Any) -> bool:
+    return all(process.is_alive() for process in batches._workers)
 
 
-def workers_are_alive(loader: Any) -> bool:
-    return loader._iterator is None or all(w.is_alive() for w in loader._iterator._workers)
-
-
-def stop_workers(loader: Any, *, ours: bool) -> None:
-    """End a `StatefulDataLoader`'s workers, or only forget them if another process started them."""
-    iterator, loader._iterator = loader._iterator, None
-    if iterator is not None and ours:
-        iterator._shutdown_workers()
-    elif iterator is not None:
-        iterator._shutdown = True
+def stop_workers(batches: Any, *, ours: bool) -> None:
+    """End the workers of a `DataLoader`'s iterator, or forget them if another process has them."""
+    if ours:
+        batches._shutdown_workers()
+        return
+    batches._shutdown = True
+    if batches._worker_pids_set:  # or a later iterator with the same id could not start
+        signal_handling._remove_worker_pids(id(batches))
+        batches._worker_pids_set = False
 
 
 # Hugging Face
@@ -219,16 +124,27 @@ def state_loses_rows(stream: Any) -> bool:
 
 
 # Loaders that would lose our rows. They do not tell a pipe that they are there, so the call stack
-# is the only place to find out. It decides no result: these only raise.
+# is the only place to find out. It decides no batch.
 
 
 def _callers() -> Iterator[tuple[str, FrameType]]:
     frame = inspect.currentframe()
     while frame := frame.f_back if frame else None:
         module = frame.f_globals.get("__name__", "")
-        if module.startswith(f"{__package__}.loader"):  # ours, whatever it is built on or called by
+        if module.startswith(
+            f"{__package__}.loader."
+        ):  # ours, whatever it is built on or called by
             return
         yield module, frame
+
+
+def is_lightning_reading_ahead() -> bool:
+    """Whether Lightning is taking a batch as it makes its iterator, and so will stay one ahead."""
+    frame = inspect.currentframe()
+    while frame := frame.f_back if frame else None:
+        if frame.f_code.co_qualname == "_PrefetchDataFetcher.__iter__":
+            return True
+    return False
 
 
 def refuse_blind_replay() -> None:
@@ -237,7 +153,7 @@ def refuse_blind_replay() -> None:
         if module.startswith("torchdata.stateful_dataloader"):
             raise RuntimeError(
                 "StatefulDataLoader cannot see the state of a shuffled datapipe, and would repeat "
-                "and lose rows on resuming. Use datapipes_ext.Loader, which is built on it."
+                "and lose rows on resuming. Use datapipes_ext.Loader."
             )
         if (module, frame.f_code.co_name) == ("torchdata.nodes.adapters", "reset"):
             wrapped = getattr(frame.f_locals.get("self"), "iterable", None)

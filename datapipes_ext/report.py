@@ -16,13 +16,16 @@ from .containers.packed import PackedBatch
 from .containers.padded import Padded
 from .containers.ragged import Ragged
 from .containers.runs import lengths_of
-from .epochs.packing import PlannedPacking
-from .epochs.packing_pools import PooledPacking
 from .errors import quote
+from .loading.packing.planned import PlannedPacking
+from .loading.packing.pooled import PooledPacking
+from .loading.packing.wrapped import WrappedPacking
+from .loading.sources.torch_graphs import OurPipe
 from .sequences.token_fields import TOKENS, has_labels
 from .tables.base import store_of
 from .tree import records
 
+_Packing = PlannedPacking | PooledPacking | WrappedPacking
 _PERCENTILES = (50, 90, 99, 100)
 _UNKNOWN_SHARE = (
     "?: A plain tensor does not show which of its cells are padding. If it has been padded, report "
@@ -94,11 +97,11 @@ def _labelled(batch: Any) -> list[bool]:
     return [] if found is None else found.tolist()
 
 
-def _describe_packing(packing: PlannedPacking | PooledPacking) -> str:
-    tally, packer = packing.tally, packing.options.packer
+def _describe_packing(packing: _Packing) -> str:
+    tally, packer = packing.tally, packing.packing.packer
     fill = tally.packed_tokens / max(tally.rows * packer.length, 1)
     return (
-        f"{'In an epoch' if packing.seeks else 'So far'}, {tally.documents:,} documents fill "
+        f"{'In an epoch' if packing.indexed else 'So far'}, {tally.documents:,} documents fill "
         f"{fill:.2%} of {tally.rows:,} rows of {packer.length:,} tokens.\n"
         f"Longer than a row: {tally.too_long:,} (overflow={quote(packer.overflow)}). "
         f"Empty: {tally.empty:,}. Tokens lost: {tally.lost_tokens:,} of {tally.tokens:,}."
@@ -145,7 +148,8 @@ def padding_report(pipe: Iterable[Any], batches: int = 100) -> None:
             f"\nNo label to learn from: {labelled.count(False):,} of the {len(labelled):,} "
             "documents in these batches."
         )
-    for link in getattr(getattr(pipe, "_chain", None), "links", ()):
+    source = getattr(pipe, "pipe", pipe)  # that of a Loader
+    for step in source.step.walk() if isinstance(source, OurPipe) else ():
         # Where workers packed a stream, this process has counted nothing.
-        if isinstance(link, PlannedPacking | PooledPacking) and link.tally.documents:
-            print(f"\n{_describe_packing(link)}")
+        if isinstance(step, _Packing) and step.tally.documents:
+            print(f"\n{_describe_packing(step)}")

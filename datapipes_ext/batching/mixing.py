@@ -3,19 +3,20 @@
 import itertools
 import math
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
 from ..containers.dtypes import Array
-from ..errors import describe, listed
+from ..errors import describe, listed, quote
 from .orders import Shuffler
 
-Stop: TypeAlias = Literal["all", "first"]
+Stop: TypeAlias = Literal["all", "first", "never"]
 
 MAX_ITEMS = 2**31
+_BLOCK = 1024
 _TURNS_AT_ONCE = 4096
 
 
@@ -24,48 +25,104 @@ def check_stop(stop: Any) -> None:
         raise ValueError(f"stop must be one of {listed(get_args(Stop))}, got {describe(stop)}.")
 
 
-def check_weights(weights: Any, sources: int) -> list[float]:
+def check_weights(weights: Any, names: Sequence[Any], *, named: bool) -> list[float]:
+    """A weight for each source, from a list for a list of sources, or a dict for named ones."""
     given = weights.tolist() if hasattr(weights, "tolist") else weights
-    if not isinstance(given, list | tuple) or len(given) != sources:
+    if named and isinstance(given, Mapping) and given.keys() == set(names):
+        given = [given[name] for name in names]
+    elif named:
         raise ValueError(
-            f"weights must be a list with a number for each of the {sources} sources, got "
+            f"weights must be a dict with a number for each of {listed(names)}, got "
             f"{describe(weights)}."
         )
-    for index, weight in enumerate(given):
+    if not isinstance(given, list | tuple) or len(given) != len(names):
+        raise ValueError(
+            f"weights must be a list with a number for each of the {len(names)} sources, got "
+            f"{describe(weights)}."
+        )
+    for name, weight in zip(names, given, strict=True):
         is_number = isinstance(weight, numbers.Real) and not isinstance(weight, bool)
         if not (is_number and 0 <= float(weight) < math.inf):
             raise ValueError(
-                f"weights[{index}] must be a finite number, 0 or more; got {describe(weight)}."
+                f"weights[{quote(name)}] must be a finite number, 0 or more; got "
+                f"{describe(weight)}."
             )
     if not any(given):
         raise ValueError("All weights are 0. Give at least one source a weight above 0.")
     return [float(weight) for weight in given]
 
 
-def refuse_empty(source: int) -> ValueError:
+def refuse_empty(name: Any, where: str = "") -> ValueError:
     return ValueError(
-        f"Source {source} of the mix is empty, so it cannot supply its share. Leave it out, or "
-        "give it the weight 0."
+        f"Source {quote(name)} of the mix is empty{where}, so it cannot supply its share. Leave it "
+        "out, or give it the weight 0."
     )
 
 
-def quotas(sizes: Sequence[int], weights: Sequence[float] | None, stop: Stop) -> list[int]:
-    """How many items each source gives in an epoch."""
-    if weights is None:
-        return list(sizes)
-    for source, weight in enumerate(weights):
-        if weight and not sizes[source]:
-            raise refuse_empty(source)
+def quotas(
+    sizes: Sequence[int | None], weights: Sequence[float], stop: Stop, most: int = MAX_ITEMS
+) -> list[int]:
+    """How many items each source gives in an epoch. A size of None has no end."""
     # Fractions, so that rounding never costs the source that sets the pace its last item.
-    ends = [size / Fraction(weight) for size, weight in zip(sizes, weights, strict=True) if weight]
+    pairs = zip(sizes, weights, strict=True)
+    ends = [size / Fraction(weight) for size, weight in pairs if weight and size is not None]
     end = min(ends) if stop == "first" else max(ends)
     counts = [round(end * Fraction(weight)) for weight in weights]
-    if sum(counts) > MAX_ITEMS:
+    if sum(counts) > most:
         raise ValueError(
             f"With these weights, an epoch of the mix would have {sum(counts):,} items, and the "
-            f'limit is {MAX_ITEMS:,}. Raise the smallest weights, or pass stop="first".'
+            f'limit is {most:,}. Raise the smallest weights, or pass stop="first".'
         )
     return counts
+
+
+class Turns:
+    """Whose turn it is at any point of a mix, and how many turns each source has had by then.
+
+    Arithmetic gives each source its share of each block of turns, and chance orders the block. If
+    the weights are counts, each source has had just so many turns at `size`, their sum.
+    """
+
+    def __init__(self, weights: Sequence[float], size: int, seed: int) -> None:
+        shares = [*map(Fraction, weights)]
+        scale = math.lcm(*(share.denominator for share in shares))
+        self._weights, self._size, self._seed = [int(s * scale) for s in shares], size, seed
+        self._latest: tuple[int, list[tuple[int, int]]] = -1, []
+
+    def at(self, turn: int) -> tuple[int, int]:
+        """The source of a turn, and how many turns that source has had before it."""
+        block, within = divmod(turn, _BLOCK)
+        if self._latest[0] != block:
+            self._latest = block, self._block(block)
+        return self._latest[1][within]
+
+    def before(self, turn: int) -> list[int]:
+        """How many of the turns before this one each source has had."""
+        if turn >= self._size:
+            return self._shares_of(self._size)
+        start = turn - turn % _BLOCK
+        counts = self._shares_of(start)
+        self.at(turn)
+        for source, _ in self._latest[1][: turn - start]:
+            counts[source] += 1
+        return counts
+
+    def _shares_of(self, turns: int) -> list[int]:
+        counts, rest = [], sum(self._weights)
+        for weight in self._weights:
+            counts.append(turns * weight // rest if weight else 0)
+            turns, rest = turns - counts[-1], rest - weight
+        return counts
+
+    def _block(self, block: int) -> list[tuple[int, int]]:
+        starts, stops = (self._shares_of(min(at * _BLOCK, self._size)) for at in (block, block + 1))
+        turns = [
+            (source, number)
+            for source, bounds in enumerate(zip(starts, stops, strict=True))
+            for number in range(*bounds)
+        ]
+        counts = [stop - start for start, stop in zip(starts, stops, strict=True)]
+        return [turns[at] for at in interleave(counts, Shuffler(self._seed, block)).tolist()]
 
 
 def interleave(counts: Sequence[int], shuffler: Shuffler) -> Array:

@@ -1,8 +1,12 @@
 """Random orders that stay the same from one release to the next."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from ..containers.dtypes import Array
+from ..kernels import permuting
 
 
 class Shuffler:
@@ -19,8 +23,14 @@ class Shuffler:
     def words(self, count: int) -> Array:
         return self._bits.random_raw(count)
 
-    def skip(self, words: int) -> None:
-        self._bits.advance(words)
+    @property
+    def state(self) -> Any:
+        """How far it has come, in plain values."""
+        return self._bits.state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self._bits.state = state
 
     def uniform(self, count: int) -> Array:
         halves = self.words((count + 1) // 2).view(np.uint32)[:count]
@@ -28,6 +38,36 @@ class Shuffler:
 
     def permutation(self, count: int) -> Array:
         return order_by(self.words(count))
+
+
+class Permutation:
+    """A random order of `size` numbers, of which any one can be found without the others.
+
+    >>> sorted(Permutation(5, seed=0).take(range(5)).tolist())
+    [0, 1, 2, 3, 4]
+    """
+
+    def __init__(self, size: int, seed: int) -> None:
+        self._size, self._keys = size, Shuffler(seed).words(permuting.ROUNDS // 2).view(np.uint32)
+
+    def take(self, positions: Sequence[int] | Array) -> Array:
+        if type(positions) is range:
+            numbers = np.arange(positions.start, positions.stop, positions.step)
+        else:
+            numbers = np.array(positions, np.int64)
+        if not permuting.permute(numbers, self._size, self._keys):
+            raise IndexError(f"A position is out of range for {self._size} items.")
+        return numbers
+
+
+def in_like_steps(costs: Array, ranks: int, shuffler: Shuffler) -> Array:
+    """A random order of batches in which each `ranks` of them, which make a step, cost alike."""
+    by_cost = np.argsort(costs, kind="stable")
+    # The last step may be short, and its batches are neighbours from anywhere.
+    spare = len(costs) % ranks
+    at = int(shuffler.words(1)[0]) % (len(costs) // ranks + 1) * ranks
+    steps = np.delete(by_cost, slice(at, at + spare)).reshape(-1, ranks)
+    return np.append(steps[shuffler.permutation(len(steps))], by_cost[at : at + spare])
 
 
 def order_by(keys: Array) -> Array:

@@ -153,7 +153,11 @@ class Packer:
         pieces = _cut_at_multiples(pieces, offsets_of(pieces.sizes)[:-1], self.length)
         begins_row = offsets_of(pieces.sizes) % self.length == 0
         begins_row[-1] = True
-        return Packing(pieces, np.arange(len(pieces.sizes)), np.flatnonzero(begins_row))
+        order, offsets = np.arange(len(pieces.sizes)), np.flatnonzero(begins_row)
+        if shuffler and len(offsets) > 2:  # the last row, which is not full, stays last
+            rows = np.append(shuffler.permutation(len(offsets) - 2), len(offsets) - 2)
+            order, offsets = _choose_rows(order, offsets, rows)
+        return Packing(pieces, order, offsets)
 
 
 def _choose_rows(items: Array, offsets: Array, rows: Array) -> tuple[Array, Array]:

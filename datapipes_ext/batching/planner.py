@@ -2,9 +2,9 @@
 
 import functools
 import heapq
+import itertools
 import math
 import zlib
-from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +12,17 @@ import numpy as np
 from ..checks import check_count
 from ..collate.sizes import Extents
 from ..containers.dtypes import Array
+from ..containers.runs import offsets_of
 from ..kernels import batching
-from .orders import Shuffler, order_by
+from .drawing import Draws
+from .orders import Shuffler, in_like_steps, order_by
 
 # Sizes are blurred by this share in each epoch, so that rows meet other neighbours.
 _BLUR = 0.04
 # With more rows than this, the blur always finds neighbours to swap, and trials cost time.
 _FEW_ROWS = 10_000
 _REDRAWS = 20
+_STARTS_AND_STOPS = slice(None, -1), slice(1, None)
 
 
 class Plan(NamedTuple):
@@ -28,9 +31,6 @@ class Plan(NamedTuple):
     order: Array
     starts: Array
     stops: Array
-
-    def batches(self, steps: Iterable[int]) -> Iterator[Array]:
-        return (self.order[self.starts[step] : self.stops[step]] for step in steps)
 
 
 class Limits:
@@ -50,90 +50,112 @@ class Limits:
 
 
 class Planner:
-    """Puts each of `rows` rows in one batch. With `groups`, rows of like size share a batch."""
+    """Puts `rows` rows in batches. With `by_size`, rows of like size share a batch."""
 
     def __init__(
-        self, rows: int, limits: Limits, extents: Extents, *, groups: bool, drop_last: bool
+        self,
+        rows: int,
+        limits: Limits,
+        extents: Extents,
+        *,
+        by_size: bool,
+        drop_last: bool,
+        draws: Draws | None = None,
     ) -> None:
-        self.rows, self.limits, self.drop_last = rows, limits, drop_last
-        fields = list(extents.values()) or [np.ones((rows if groups or limits.max_cells else 0, 1))]
+        self.rows, self.limits, self.drop_last, self.draws = rows, limits, drop_last, draws
+        measured = rows if by_size or limits.max_cells else 0
+        fields = list(extents.values()) or [np.ones((measured, 1))]
         self.extents = fields[0] if len(fields) == 1 else np.hstack(fields)
         self.ends_field = np.zeros(self.extents.shape[1], np.uint8)
         self.ends_field[np.cumsum([field.shape[1] for field in fields]) - 1] = 1
         self.sizes = None
-        if groups:
+        if by_size:
             cells = (field[:, 0] if field.shape[1] == 1 else field.prod(axis=1) for field in fields)
             self.sizes = functools.reduce(np.add, cells).astype(np.float32)
+        # How many rows an epoch has of each group. No batch mixes them.
+        self._groups = np.array([rows]) if draws is None else draws.counts
 
     @functools.cached_property
-    def signature(self) -> str:
-        """All that the plan depends on, but for its seeds."""
-        checksum = zlib.crc32(np.ascontiguousarray(self.extents).data)
-        return (
-            f"{self.rows} rows, batch_size={self.limits.batch_size}, "
-            f"max_cells={self.limits.max_cells}, drop_last={self.drop_last}, "
-            f"grouped={self.sizes is not None}, sizes={checksum:08x}"
-        )
+    def checksum(self) -> str:
+        return f"{zlib.crc32(np.ascontiguousarray(self.extents).data):08x}"
 
-    def plan(self, shuffler: Shuffler | None, most: int | None = None) -> Plan:
-        """Plan an epoch. `most` is what `steady_steps` gave, if no epoch is to have more."""
-        order, offsets = self._draw(shuffler, most)
-        starts, stops = offsets[:-1], offsets[1:]
-        if shuffler and self.sizes is not None:
+    def plan(self, shuffler: Shuffler | None, steps: int | None = None, ranks: int = 1) -> Plan:
+        """Plan an epoch for so many `ranks`. `steps` is what `steady_steps` gave, if anything."""
+        order, starts, stops = self._draw(shuffler, steps)
+        is_sorted = self.sizes is not None or len(self._groups) > 1
+        if shuffler and self.sizes is not None and ranks > 1 and len(starts):
+            starts, stops = split_to(starts, stops, steps or len(starts))
+            costs = (stops - starts) * self.sizes[order[stops - 1]]
+            mixed = in_like_steps(costs, ranks, shuffler)
+            return Plan(order, starts[mixed], stops[mixed])
+        if shuffler and is_sorted:
             mixed = shuffler.permutation(len(starts))
             starts, stops = starts[mixed], stops[mixed]
-        return Plan(order, starts, stops)
+        return Plan(order, *split_to(starts, stops, steps or len(starts)))
 
     @functools.cached_property
     def _trial(self) -> tuple[int, int]:
         """The most batches in a few trial epochs, and the seed of the one that had them."""
         seeds = range(4 if self.rows < _FEW_ROWS else 1)
-        return max((len(self._draw(Shuffler(seed), None)[1]) - 1, seed) for seed in seeds)
+        return max((len(self._draw(Shuffler(seed), None).starts), seed) for seed in seeds)
 
     @functools.cached_property
-    def steady_steps(self) -> int | None:
-        """A batch count for all shuffled epochs, where it would otherwise vary.
+    def steady_steps(self) -> int:
+        """The number of batches in every shuffled epoch, or in any epoch without `max_cells`.
 
         Trainers and schedulers take the length once, and would cut a longer epoch short.
         """
         if self.limits.max_cells is None:
-            return None
+            size = self.limits.batch_size or 1
+            return int(((self._groups + (size - 1) * (not self.drop_last)) // size).sum())
         steps = self._trial[0]
+        if self.draws is not None and self.draws.is_weighted:
+            return min(steps + math.isqrt(steps), self.rows)
         varies = self.rows >= _FEW_ROWS and np.ptp(self.extents, axis=0).any()
         return min(steps + math.isqrt(steps) // 2, self.rows) if varies else steps
 
-    def _draw(self, shuffler: Shuffler | None, most: int | None) -> tuple[Array, Array]:
-        """An order, and the offsets of at most this many batches in it."""
+    def _draw(self, shuffler: Shuffler | None, most: int | None) -> Plan:
+        """An order, and at most this many batches in it."""
         for _ in range(_REDRAWS):
-            order = self._order(shuffler)
-            if self.limits.max_cells is None:
-                return order, fixed_offsets(len(order), self.limits.batch_size or 1)
-            offsets = self._greedy_offsets(order, self.limits.max_cells)
-            if most is None or len(offsets) - 1 <= most:
-                return order, offsets
+            order, counts = self._order(shuffler)
+            bounds = itertools.pairwise(offsets_of(counts).tolist())
+            cuts = [start + self._cut(order[start:stop]) for start, stop in bounds]
+            starts, stops = (np.concatenate([own[at] for own in cuts]) for at in _STARTS_AND_STOPS)
+            if most is None or len(starts) <= most:
+                return Plan(order, starts, stops)
         return self._draw(Shuffler(self._trial[1]), None)
 
-    def _order(self, shuffler: Shuffler | None) -> Array:
-        fixed = self.limits.max_cells is None
-        spare = self.rows % (self.limits.batch_size or 1) if self.drop_last and fixed else 0
+    def _order(self, shuffler: Shuffler | None) -> tuple[Array, Array]:
+        """The rows of an epoch, group after group, and how many each group has."""
+        fixed, counts = self.limits.max_cells is None, self._groups
+        if self.drop_last and fixed:
+            counts = counts - counts % (self.limits.batch_size or 1)
+        if self.draws is not None:
+            order = self.draws.rows(shuffler, counts)
+            if self.sizes is not None:
+                groups = np.arange(len(counts)).repeat(counts)
+                order = order[np.lexsort((_keys(self.sizes[order], shuffler), groups))]
+            return order, counts
+        kept = counts.item(0)
         if self.sizes is None:
-            order = shuffler.permutation(self.rows) if shuffler else np.arange(self.rows)
-            return order[: self.rows - spare]
-        keys = _blurred(self.sizes, shuffler) if shuffler else np.abs(self.sizes)
-        if spare:  # any rows may be the ones dropped, not always the largest
-            keys[shuffler.permutation(self.rows)[:spare] if shuffler else slice(-spare, None)] = (
-                np.inf
-            )
+            return (shuffler.permutation(self.rows) if shuffler else np.arange(kept))[:kept], counts
+        keys = _keys(self.sizes, shuffler)
+        if spare := self.rows - kept:  # any rows may be the ones dropped, not always the largest
+            dropped = shuffler.permutation(self.rows)[:spare] if shuffler else slice(kept, None)
+            keys[dropped] = np.inf
         # The bits of positive floats sort as the floats do.
         wide = keys.view(np.uint32).astype(np.uint64)
         wide <<= np.uint64(32)
-        order = order_by(wide)[: self.rows - spare]
+        order = order_by(wide)[:kept]
         if shuffler and self.drop_last and not fixed and self.rows:
             order = np.roll(order, int(shuffler.words(1)[0]) % self.rows)
-        return order
+        return order, counts
 
-    def _greedy_offsets(self, order: Array, max_cells: int) -> Array:
-        max_rows = self.limits.batch_size or 2**62
+    def _cut(self, order: Array) -> Array:
+        """The offsets of the batches, each of which takes rows until it is full."""
+        max_cells, max_rows = self.limits.max_cells, self.limits.batch_size or 2**62
+        if max_cells is None:
+            return fixed_offsets(len(order), max_rows)
         offsets, longest = np.empty(len(order) + 1, np.int64), np.zeros(len(self.ends_field))
         extents = self.extents.take(order, axis=0)
         count = batching.split_by_cells(
@@ -144,10 +166,13 @@ class Planner:
             fields = np.split(longest, np.flatnonzero(self.ends_field)[:-1] + 1)
             has_room = (rows + 1) * max(sum(field.prod() for field in fields), 1) <= max_cells
             count -= int(has_room and rows < max_rows)
-        return offsets[: count + 1].copy()
+        return offsets[: count + 1]
 
 
-def _blurred(sizes: Array, shuffler: Shuffler) -> Any:
+def _keys(sizes: Array, shuffler: Shuffler | None) -> Any:
+    """What to sort rows by."""
+    if not shuffler:
+        return np.abs(sizes)
     spread = sizes * np.float32(_BLUR)
     # Few rows may be too far apart for that to reorder them.
     gap = np.median(np.diff(np.sort(sizes))) if 1 < len(sizes) < _FEW_ROWS else 0
@@ -161,14 +186,10 @@ def fixed_offsets(rows: int, batch_size: int) -> Array:
     return np.append(np.arange(0, rows, batch_size, dtype=np.int64), rows)
 
 
-def round_up(count: int, multiple: int) -> int:
-    return count + -count % multiple
-
-
 def split_to(starts: Array, stops: Array, count: int) -> tuple[Array, Array]:
-    """Split the largest batches until there are `count`, or else repeat the first ones."""
+    """Split the largest batches until there are `count`, or each has one row."""
     missing = count - len(starts)
-    if not missing:
+    if not missing or not len(starts):
         return starts, stops
     sizes = stops - starts
     largest = np.argsort(sizes, kind="stable")[-missing:].tolist()
@@ -182,5 +203,5 @@ def split_to(starts: Array, stops: Array, count: int) -> tuple[Array, Array]:
             heapq.heapreplace(heap, (-sizes[-batch] / (pieces + 1), batch, pieces + 1))
     batch = np.repeat(np.arange(len(starts)), parts)
     part = np.arange(len(batch)) - np.repeat(np.cumsum(parts) - parts, parts)
-    bounds = [starts[batch] + sizes[batch] * (part + end) // parts[batch] for end in (0, 1)]
-    return np.resize(bounds[0], count), np.resize(bounds[1], count)
+    first, last = (starts[batch] + sizes[batch] * (part + end) // parts[batch] for end in (0, 1))
+    return first, last

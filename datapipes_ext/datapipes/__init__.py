@@ -18,6 +18,7 @@ register(
         "bucket_by_size",
         "pack_sequences",
         "join_sequences",
+        "map_rows",
         "cycle",
         "header",
     ]

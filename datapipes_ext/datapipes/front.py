@@ -1,7 +1,6 @@
 """What torch and its loaders see of our pipes: iteration, length, hooks and state."""
 
 import functools
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar
@@ -9,163 +8,117 @@ from typing import Any, Generic, Self, TypeVar
 from torch.utils.data import get_worker_info
 
 from .. import compat
-from ..epochs import bookmarks, ranks
-from ..epochs.chain import Chain
-from ..epochs.context import Context, Shard
-from ..epochs.indexed import Indexed
-from ..epochs.progress import Progress, Readers, raising_again, replayed
-from ..epochs.reading import Reading, is_endless
-from ..epochs.stages import Shuffling
+from ..loading.model.ranges import ENDLESS
+from ..loading.model.shards import Shard
+from ..loading.model.step import Pass, Step
+from ..loading.runs import ranks
+from ..loading.runs.progress import Progress, Tracked, raising_again, run_of
+from ..loading.runs.run import Run, Start
+from ..loading.sources.datasets import Dataset
+from ..loading.sources.iterables import Iterable
+from ..loading.sources.torch_graphs import OurPipe, TorchGraph
+from ..loading.steps.shuffles import Shuffle, ShuffleBuffer
 
 T_co = TypeVar("T_co", covariant=True)
 _USE_LOADER = "Save and load the state of a datapipes_ext.Loader instead."
 
 
-class Loan:
-    """The context for a pipe of ours that one of torch's reads, since that cannot pass it on."""
-
-    def __init__(self, context: Context) -> None:
-        self.context = context
-        self.idle_thread: int | None = None  # between batches, that thread's user has the pipe
-
-
-loans: dict[int, list[Loan]] = {}  # by the id of the pipe, oldest first
-
-
-class Unmanaged:
-    """What the pipes of one chain share while no `Loader` reads them."""
-
-    def __init__(self) -> None:
-        self.progress = Progress()
-        self.shard = Shard()  # from torch's hooks
-        self.seed: int | None = None  # likewise, for the next iteration only
-        self.counted: object = None  # whose items `progress` counts: a pipe's, or a loader's
-        self.bookmark: dict[str, Any] = {}
-
-    def hand_to(self, counted: object) -> None:
-        if counted != self.counted and self.progress.is_mid_epoch and not self.progress.started:
-            raise RuntimeError(
-                "A state has been loaded into this pipe, but a loader or a later step decides "
-                f"where to start. {_USE_LOADER}"
-            )
-        self.counted = counted
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"bookmark": {}}
-
-
-class MapFront(Generic[T_co]):
-    def __init__(self, rows: Indexed) -> None:
-        self.rows = rows
+class MapFront(OurPipe, Generic[T_co]):
+    def __init__(self, step: Step) -> None:
+        self.step = step
 
     @property
     def dataset(self) -> Any:
-        """The wrapped dataset if no step follows it, and otherwise these rows by index."""
-        return self.rows.dataset
+        """The wrapped dataset if no step follows it, and otherwise this pipe."""
+        return self.step.data if isinstance(self.step, Dataset) else self
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.step)
 
     def __getitem__(self, index: Any) -> T_co:
-        return self.rows[index]  # type: ignore[no-any-return]
+        return self.step.get(index)  # type: ignore[no-any-return]
 
     def __getitems__(self, indices: Sequence[Any]) -> list[T_co]:
-        return self.rows.get_all(indices)
+        return [*map(self.step.get, indices)]
 
     def __iter__(self) -> Iterator[T_co]:
-        for link in self.rows.walk():
-            link.expect_reader()
-        return raising_again(iter(self.rows))
+        self.step.expect_reader()
+        return raising_again(run_of(self.step, Start(Pass(drawn={}))).read_alone())
 
     def __repr__(self) -> str:
-        return repr(self.rows)
+        return repr(self.step)
 
     __str__ = __repr__
 
 
-class IterFront(Generic[T_co]):
+class IterFront(OurPipe, Generic[T_co]):
     """Outside the datapipe class, where torch would wrap `__iter__` at a microsecond an item.
 
-    Torch's traversal does not look into a reading, so the last pipe of a chain takes the hooks
-    for all of it, and passes what they say down as a context.
+    Torch's traversal does not look into a step, so the last pipe takes the hooks for all.
     """
 
-    def __init__(self, reading: Reading) -> None:
-        self.reading = reading
-        self._unmanaged = Unmanaged()
-        self._counted = 0  # the same for all pipes of a chain that give an item for each other's
-
-    def _follow(self, source: "IterFront[Any]", *, same_items: bool) -> Self:
-        self._unmanaged = source._unmanaged
-        self._counted = source._counted if same_items else id(self)
-        return self
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self._shard = Shard()  # from torch's hook
+        self._seed: int | None = None  # likewise, for the next iteration only
+        self._shuffles = True  # likewise, for iterations that have such a seed
+        self._is_read_by_loader = False  # if so, its own state says nothing
 
     @functools.cached_property
-    def _chain(self) -> Chain:
-        return Chain(self.reading)
+    def _progress(self) -> Progress:
+        return Progress(self.step)
 
     def __repr__(self) -> str:
-        return repr(self.reading)
+        return repr(self.step)
 
     __str__ = __repr__
 
-    def _lent(self) -> Context | None:
-        held = loans.get(id(self))
-        active = [loan for loan in held or () if loan.idle_thread != threading.get_ident()]
-        return active[-1].context if active else None
-
-    def _context(self) -> Context:
-        own = self._unmanaged
-        return own.progress.context(self._chain, Readers(own.shard), 0)
+    def _readers(self) -> Start:
+        return Start(Pass(drawn={}), self._shard)
 
     def __len__(self) -> int:
-        context, before = self._lent(), 0
-        if context is None:
-            context = self._context()._replace(position=0)
-            before = self._unmanaged.progress.steps_before
-        count = self.reading.count(context)
-        if is_endless(count):
-            raise TypeError("This pipe has no end, and so no length.")
-        return before + count
+        if self.lent is not None:
+            count = self.lent[0].count(self.lent[1])
+            if count is None or count == ENDLESS:
+                raise TypeError("The length of this pipe is not known, or it has no end.")
+            return count
+        steps = self._progress.length(self._readers())
+        return len(range(self._shard.worker, steps, self._shard.workers))
 
     def __iter__(self) -> Iterator[T_co]:
-        if context := self._lent():
-            return self.reading.items(context)
-        own = self._unmanaged
+        if self.lent is not None:
+            return self.lent[0].items(self.lent[1], {})
         if get_worker_info() is not None:
             self._refuse_accelerate()
-        is_unseeded = own.seed is None and any(link.draws_seed for link in self._chain.links)
-        if is_unseeded and ranks.this_rank(True).ranks > 1:
+        if self._seed is None and self._draws_seed and ranks.this_rank(True).ranks > 1:
             compat.refuse_sharding_by_turns()
         self._refuse_blind_replay()
-        self._chain.expect_reader()
-        seed, own.seed = own.seed, None
+        self.step.expect_reader()
+        seed, self._seed = self._seed, None
         if seed is not None:
             # The copy in a new worker has not counted the epochs, but this seed is new each time.
-            context = self._chain.numbered(Context(seed, shard=own.shard))
-            return raising_again(self.reading.items(context))
-        own.hand_to(self._counted)
-        self._stop()
-        return own.progress.track(self._start)
+            pass_ = Pass(seed, shuffles=self._shuffles, is_ours=False)
+            return raising_again(self._read(run_of(self.step, Start(pass_, self._shard))))
+        self._is_read_by_loader = False
+        self._progress.begin()
+        return Tracked(self._progress, self._readers, self._read)
 
-    def _start(self) -> Iterator[T_co]:
-        own, context = self._unmanaged, self._context()
-        if self._stateful is not None:
-            return self.reading.items(context._replace(bookmark=own.bookmark))
-        items = self.reading.items(context)
-        if self._chain.seeks(context.format_1):
-            return items
-        return replayed(items, own.progress.position, exact=True)
+    def _read(self, run: Run) -> Iterator[T_co]:
+        run.check_steps()
+        return run.read_alone()
 
-    def _stop(self) -> None:
-        self._unmanaged.bookmark = {}
+    @functools.cached_property
+    def _draws_seed(self) -> bool:
+        """Whether, with no loader, a shuffle takes its seed from torch's global generator."""
+        kinds = Shuffle, ShuffleBuffer, TorchGraph
+        return any(isinstance(step, kinds) and step.takes_seed for step in self.step.walk())
 
     def _refuse_blind_replay(self) -> None:
-        if any(link.shuffles and link.takes_seed for link in self._chain.links):
+        if any(step.shuffles and not isinstance(step, Iterable) for step in self.step.walk()):
             compat.refuse_blind_replay()
 
     def _refuse_accelerate(self) -> None:
-        if self._asks_for_shard and ranks.this_rank(True).ranks > 1:
+        if self.step.has("asks_for_shard") and ranks.this_rank(True).ranks > 1:
             compat.refuse_accelerate(
                 "pipe", "Use datapipes_ext.Loader(pipe), which needs no prepare"
             )
@@ -173,13 +126,9 @@ class IterFront(Generic[T_co]):
     # Torch's hooks
 
     @property
-    def _asks_for_shard(self) -> bool:
-        return any(link.asks_for_shard for link in self._chain.links)
-
-    @property
     def apply_sharding(self) -> Callable[[int, int], None]:
         """Torch's hook. Only a pipe that shards has it, so that a `sharding_filter` may follow."""
-        if not self._asks_for_shard:
+        if not self.step.has("asks_for_shard"):
             raise AttributeError("apply_sharding")
         return self._apply_sharding
 
@@ -187,76 +136,54 @@ class IterFront(Generic[T_co]):
         # Torch numbers readers across ranks and workers, and does not say how many are ranks.
         worker = get_worker_info()
         workers = worker.num_workers if worker and num_of_instances % worker.num_workers == 0 else 1
-        shard = Shard(0, num_of_instances // workers, 0, workers)
-        self._unmanaged.shard = shard.numbered(instance_id)
+        self._shard = Shard(0, num_of_instances // workers, 0, workers).numbered(instance_id)
 
     def set_seed(self, seed: int) -> Self:
         """Torch's hook, which fixes the order of the next iteration."""
         self._refuse_accelerate()
         self._refuse_blind_replay()
         self.hand_to_loader()
-        self._unmanaged.seed = seed
+        self._seed = seed
         return self
 
     def set_shuffle(self, shuffle: bool = True) -> Self:
-        """Torch's hook, which turns each `shuffle` step on or off."""
-        if shuffle and not self._chain.shuffles:
+        """Torch's hook, which turns each `shuffle` step on or off under a `DataLoader`."""
+        if shuffle and not self.step.has("shuffles"):
             warnings.warn(
                 "shuffle=True does nothing, since this pipe has no shuffle.", stacklevel=2
             )
-        for link in self._chain.links:
-            if isinstance(link, Shuffling):
-                link.enabled = shuffle
-            elif hasattr(link.subject, "set_shuffle"):
-                link.subject.set_shuffle(shuffle)
+        self._shuffles = shuffle
         return self
 
     def hand_to_loader(self) -> None:
         """Note that a loader reads this pipe, so that its own state says nothing."""
-        self._unmanaged.hand_to("loader")
+        if self._progress.is_loaded:
+            raise RuntimeError(
+                "A state has been loaded into this pipe, but a loader decides where to start. "
+                + _USE_LOADER
+            )
+        self._is_read_by_loader = True
 
     # The state, for iterating the pipe directly or under torchdata.nodes
 
-    @functools.cached_property
-    def _stateful(self) -> Any:
-        """The wrapped dataset, if its own state is all that this chain needs to resume."""
-        needs_more = any(link.counts_in_bookmark for link in self._chain.links)
-        return self._chain.streams[0] if self.reading.resumes and not needs_more else None
-
     def set_epoch(self, epoch: int) -> None:
         """Make `epoch` the next one, when this pipe is iterated without a loader."""
-        own = self._unmanaged
-        own.seed = None
-        own.progress.set_epoch(epoch)
-        if not own.progress.is_mid_epoch:
-            own.counted = self._counted
-        self._stop()
-        self._chain.announce(epoch)
+        self._seed, self._is_read_by_loader = None, False
+        self._progress.set_epoch(epoch)
+        self.step.announce(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last item that iterating this pipe directly has given."""
-        own = self._unmanaged
-        if self._stateful is not None:
-            state = bookmarks.frozen(own.bookmark).get("dataset")
-            return self._stateful.data.state_dict() if state is None else state  # type: ignore[no-any-return]
-        state = own.progress.state(self._chain, Readers(own.shard))
-        # Without a loader, torch's kind of shuffle draws its seed from the global generator.
-        unseeded = any(link.draws_seed for link in self._chain.links) and state["position"]
-        is_ours = own.counted in (None, self._counted)
-        return state if is_ours and not unseeded else state | {"position": None}
+        state = self._progress.state(self._readers())
+        is_lost = self._is_read_by_loader or (self._draws_seed and state["position"])
+        return state | {"position": None} if is_lost else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on from `state`, or raise if it cannot."""
-        own = self._unmanaged
-        self._stop()
-        if self._stateful is not None:
-            own.progress.move_to(own.progress.epoch)
-            self._stateful.data.load_state_dict(state)
-            return
-        if state.get("position", 0) is None:
+        if isinstance(state, Mapping) and state.get("position", 0) is None:
             raise ValueError(
-                "This state does not know how far its pipe had come, since a loader or a later "
-                f"step was reading it, or its shuffle had no seed. {_USE_LOADER}"
+                "This state does not know how far its pipe had come, since a loader was reading "
+                f"it, or its shuffle had no seed. {_USE_LOADER}"
             )
-        own.progress.load(state, self._chain, Readers(own.shard))
-        own.seed, own.counted = None, self._counted
+        self._progress.load(state, self._readers())
+        self._seed, self._is_read_by_loader = None, False

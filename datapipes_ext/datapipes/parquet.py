@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..checks import check_count, check_seed
-from ..epochs.parquet import ParquetReading
+from ..loading.sources.parquet import Parquet
+from ..loading.steps.batches import Gather
 from ..tables.columns.times import TimeUnit, check_time_unit
 from ..tables.parquet.files import ParquetFiles
 from ..tables.parquet.finding import Paths
@@ -52,7 +53,7 @@ def read_parquet(
     batch_size, seed = check_count("batch_size", batch_size, 1), check_seed(seed)
     buffer_bytes = check_count("buffer_bytes", buffer_bytes, 1)
     time_unit = check_time_unit(time_unit)
-    reading = ParquetReading(
+    rows = Parquet(
         ParquetFiles(paths, columns, filesystem, schema),
         batch_size,
         shuffle=bool(shuffle),
@@ -61,4 +62,4 @@ def read_parquet(
         buffer_bytes=buffer_bytes,
         time_unit=time_unit,
     )
-    return IterPipe(reading)
+    return IterPipe(Gather(rows, batch_size, rows.drop_last, repr(rows), defers=True))

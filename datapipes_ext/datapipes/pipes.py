@@ -1,7 +1,7 @@
 """`IterPipe` and `MapPipe`: datapipes whose steps are real, typed methods."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol, TypedDict, TypeVar, overload
+from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar, overload
 
 import torch
 from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe
@@ -12,22 +12,24 @@ from ..batching.sizing import Size, Sizing
 from ..checks import DeviceLike, check_count
 from ..collate.sizes import By
 from ..device.target import Target
-from ..epochs import indexed, joins, stages
-from ..epochs.batches import Batch
-from ..epochs.in_order import InOrder, Shuffled
-from ..epochs.planned import SampleBatches
-from ..epochs.reading import Reading
-from ..epochs.zipping import Zip
+from ..errors import describe
+from ..loading.model.step import Step
+from ..loading.steps.batches import Batch
+from ..loading.steps.joins import Concat, Zip
+from ..loading.steps.maps import MapRows, Move
+from ..loading.steps.planned import sample_batches
+from ..loading.steps.shuffles import Shuffle, ShuffleBuffer
 from .front import IterFront, MapFront
 from .stage_steps import StageSteps
 from .stream_steps import StreamSteps, check_function
-from .unzip_iter import DirectColumn, unzip_iter
+from .unzip_iter import unzip_iter
 from .unzip_map import unzip_map
-from .wrappers import as_link, as_reading, as_rows, mapped, mapped_rows
+from .wrappers import is_map_style, mapped, rows_of, step_of
 
 T = TypeVar("T")
 U = TypeVar("U")
 T_co = TypeVar("T_co", covariant=True)
+Skip: TypeAlias = type[Exception] | Sequence[type[Exception]]
 
 
 class PlanOptions(TypedDict, total=False):
@@ -35,6 +37,8 @@ class PlanOptions(TypedDict, total=False):
     by: By
     max_length: Size
     multiple_of: Size
+    weights: Any
+    within: Any
     shuffle: bool
     seed: int
     drop_last: bool
@@ -54,15 +58,11 @@ class IterPipe(  # type: ignore[misc]
     Each new iteration is the next epoch. Torch's other steps, such as `fork`, work on it too.
     """
 
-    @property
-    def _source(self) -> Reading:
-        return self.reading
-
-    def _then(self, reading: Reading, *, same_items: bool = False) -> "IterPipe[Any]":
-        return IterPipe(reading)._follow(self, same_items=same_items)
+    def _then(self, step: Step) -> "IterPipe[Any]":
+        return IterPipe(step)
 
     def _stage(self, stage: Callable[[Any], Any], label: str = "") -> "IterPipe[Any]":
-        return self._then(mapped(self.reading, stage, label), same_items=True)
+        return IterPipe(mapped(self.step, stage, label))
 
     @overload  # type: ignore[override]
     def map(self, fn: Callable[[T_co], U]) -> "IterPipe[U]": ...
@@ -81,20 +81,31 @@ class IterPipe(  # type: ignore[misc]
     def batch(self, batch_size: int, drop_last: bool = False) -> "IterPipe[list[T_co]]":  # type: ignore[override]
         """Put items in lists of `batch_size`. With `drop_last`, leave out one that is not full."""
         size = check_count("batch_size", batch_size, 1)
-        return self._then(Batch(self.reading, size, bool(drop_last)))
+        return IterPipe(Batch(self.step, size, bool(drop_last)))
+
+    def map_rows(self, function: Callable[[Any], U], *, skip: Skip = ()) -> "IterPipe[list[U]]":
+        """On a pipe of batches, call `function` on each row, and give a list of the results.
+
+        >>> list(as_datapipe(["1", "2", "3"]).sample_batches(2).map_rows(int))
+        [[1, 2], [3]]
+
+        A row that raises one of the types in `skip` is left out, with a warning that names it. A
+        batch that loses every row raises. The pipe keeps its length, and resumes as it did.
+        """
+        return IterPipe(_map_rows(self.step, function, skip))
 
     def shuffle(self, *, buffer_size: int = 10000, unbatch_level: int = 0) -> "IterPipe[T_co]":
         """Shuffle within a buffer of `buffer_size` items, after any `unbatch`."""
-        source = self.unbatch(unbatch_level).reading if unbatch_level else self.reading
-        return self._then(stages.Shuffle(source, check_count("buffer_size", buffer_size, 1)))
+        source = self.unbatch(unbatch_level).step if unbatch_level else self.step
+        return IterPipe(ShuffleBuffer(source, check_count("buffer_size", buffer_size, 1)))
 
     def zip(self, *others: Iterable[Any]) -> "IterPipe[tuple[Any, ...]]":
         """Pair each item with those of `others`, until the shortest ends."""
-        return IterPipe(Zip([self.reading, *map(as_reading, others)]))
+        return IterPipe(Zip(self.step, *map(step_of, others)))
 
     def concat(self, *others: Iterable[U]) -> "IterPipe[T_co | U]":
         """Give these items, and then those of `others`."""
-        return IterPipe(joins.Concat([self.reading, *map(as_reading, others)]))
+        return IterPipe(Concat(self.step, *map(step_of, others)))
 
     def to_device(
         self,
@@ -106,7 +117,7 @@ class IterPipe(  # type: ignore[misc]
     ) -> "IterPipe[T_co]":
         """Move each batch, as `to_device` does. On CUDA the next `prefetch` are kept in flight."""
         options = Target(device, dtype, to_kwargs), check_count("prefetch", prefetch)
-        return self._then(stages.Move(self.reading, *options), same_items=True)
+        return IterPipe(Move(self.step, *options))
 
     def unzip(
         self,
@@ -122,11 +133,7 @@ class IterPipe(  # type: ignore[misc]
         The other options are those of `datapipes_ext.unzip`.
         """
         columns = unzip_iter(self, sequence_length, buffer_size, columns_to_skip, keys=keys)
-        return [_ColumnPipe(as_reading(column)) for column in columns]
-
-
-class _ColumnPipe(DirectColumn, IterPipe[Any]):  # type: ignore[misc]
-    """One column of `IterPipe.unzip`."""
+        return [IterPipe(step_of(column)) for column in columns]
 
 
 class MapPipe(MapFront[T_co], StreamSteps[T_co], StageSteps["MapPipe[Any]"], MapDataPipe[T_co]):
@@ -136,18 +143,14 @@ class MapPipe(MapFront[T_co], StreamSteps[T_co], StageSteps["MapPipe[Any]"], Map
     >>> len(pipe), pipe[1].tolist()
     (2, [[4]])
 
-    Steps that need the rows in order, such as `filter` and `shuffle`, give an `IterPipe`.
+    Steps that have no item by index, such as `filter` and `shuffle`, give an `IterPipe`.
     """
 
-    @property
-    def _source(self) -> Reading:
-        return InOrder(self.rows)
-
-    def _then(self, reading: Reading) -> IterPipe[Any]:
-        return IterPipe(reading)
+    def _then(self, step: Step) -> IterPipe[Any]:
+        return IterPipe(step)
 
     def _stage(self, stage: Callable[[Any], Any], label: str = "") -> "MapPipe[Any]":
-        return MapPipe(mapped_rows(self.rows, stage, label))
+        return MapPipe(mapped(self.step, stage, label, map_style=True))
 
     def map(self, fn: Callable[[T_co], U]) -> "MapPipe[U]":  # type: ignore[override]
         """Apply `fn` to each item, as it is read."""
@@ -156,11 +159,15 @@ class MapPipe(MapFront[T_co], StreamSteps[T_co], StageSteps["MapPipe[Any]"], Map
     def batch(self, batch_size: int, drop_last: bool = False) -> "MapPipe[list[T_co]]":  # type: ignore[override]
         """Put items in lists of `batch_size`. With `drop_last`, leave out one that is not full."""
         size = check_count("batch_size", batch_size, 1)
-        return MapPipe(indexed.Batched(self.rows, size, bool(drop_last)))
+        return MapPipe(Batch(self.step, size, bool(drop_last)))
+
+    def map_rows(self, function: Callable[[Any], U], *, skip: Skip = ()) -> "MapPipe[list[U]]":
+        """Call `function` on each row of each batch, as `IterPipe.map_rows` does."""
+        return MapPipe(_map_rows(self.step, function, skip))
 
     def shuffle(self, *, indices: Sequence[Any] | None = None) -> IterPipe[T_co]:
         """Give all items, or those at `indices`, in a new random order in each epoch."""
-        return IterPipe(Shuffled(self.rows, indices))
+        return IterPipe(Shuffle(self.step, indices=indices))
 
     def sample_batches(
         self,
@@ -170,6 +177,8 @@ class MapPipe(MapFront[T_co], StreamSteps[T_co], StageSteps["MapPipe[Any]"], Map
         by: By = None,
         max_length: Size = None,
         multiple_of: Size = None,
+        weights: Any = None,
+        within: Any = None,
         shuffle: bool = False,
         seed: int = 0,
         drop_last: bool = False,
@@ -180,17 +189,17 @@ class MapPipe(MapFront[T_co], StreamSteps[T_co], StageSteps["MapPipe[Any]"], Map
         those of `BatchPlanner`.
         """
         sizes = Limits(batch_size, max_cells), Sizing(max_length, multiple_of)
-        return IterPipe(
-            SampleBatches(self.rows, *sizes, by=by, shuffle=shuffle, seed=seed, drop_last=drop_last)
-        )
+        rows = {"by": by, "weights": weights, "within": within}
+        order: dict[str, Any] = {"shuffle": shuffle, "seed": seed, "drop_last": drop_last}
+        return IterPipe(sample_batches(self.step, *sizes, **rows, **order))
 
     def zip(self, *others: Any) -> "MapPipe[tuple[Any, ...]]":
         """Pair each item with those at the same index in `others`, as far as the shortest goes."""
-        return MapPipe(indexed.Zipped([self.rows, *map(as_rows, others)]))
+        return MapPipe(Zip(self.step, *map(rows_of, others)))
 
     def concat(self, *others: Any) -> "MapPipe[Any]":
         """Give these items, and then those of `others`."""
-        return MapPipe(indexed.Joined([self.rows, *map(as_rows, others)]))
+        return MapPipe(Concat(self.step, *map(rows_of, others)))
 
     def to_device(
         self,
@@ -202,7 +211,7 @@ class MapPipe(MapFront[T_co], StreamSteps[T_co], StageSteps["MapPipe[Any]"], Map
     ) -> "MapPipe[T_co]":
         """Move each batch, as `to_device` does. Iterating on CUDA keeps `prefetch` in flight."""
         options = Target(device, dtype, to_kwargs), check_count("prefetch", prefetch)
-        return MapPipe(indexed.Moved(self.rows, *options))
+        return MapPipe(Move(self.step, *options))
 
     def unzip(
         self,
@@ -220,7 +229,14 @@ class MapPipe(MapFront[T_co], StreamSteps[T_co], StageSteps["MapPipe[Any]"], Map
         columns = unzip_map(
             self, sequence_length, columns_to_skip, keys=keys, buffer_size=buffer_size
         )
-        return [MapPipe(as_rows(column)) for column in columns]
+        return [MapPipe(step_of(column)) for column in columns]
+
+
+def _map_rows(source: Step, function: Callable[[Any], Any], skip: Skip) -> Step:
+    types = tuple(skip) if isinstance(skip, Sequence) else (skip,)
+    if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in types):
+        raise TypeError(f"skip must be types of exception, such as OSError; got {describe(skip)}.")
+    return MapRows(source, check_function("map_rows", function), types)
 
 
 class _ByIndex(Protocol[T_co]):
@@ -250,5 +266,5 @@ def as_datapipe(source: Any, *, sharded: bool = False) -> Any:
     """
     if isinstance(source, IterPipe | MapPipe) and not sharded:
         return source
-    link = as_link(source, sharded=sharded)
-    return IterPipe(link) if isinstance(link, Reading) else MapPipe(link)
+    step = step_of(source, sharded=sharded)
+    return MapPipe(step) if is_map_style(source) and not sharded else IterPipe(step)

@@ -1,7 +1,9 @@
 """The steps that give an iter-style pipe, from a pipe of either style."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar
+
+from torch.utils.data import MapDataPipe
 
 from ..batching.packing import Overflow
 from ..batching.planner import Limits
@@ -9,13 +11,14 @@ from ..batching.sizing import Size, Sizing
 from ..checks import check_count
 from ..collate.sizes import By
 from ..containers.packed import PackedBatch
-from ..epochs import joins, stages
-from ..epochs.batches import Bucket
-from ..epochs.packing import PackingOptions
-from ..epochs.reading import Reading
-from ..epochs.sharding import ShardingFilter
 from ..errors import describe
-from .sequences import packed
+from ..loading.model.step import Step
+from ..loading.packing.choosing import packed
+from ..loading.packing.options import PackingOptions
+from ..loading.steps.cycles import cycled
+from ..loading.steps.filters import Filter, ShardingFilter, Unbatch
+from ..loading.steps.headers import Header
+from ..loading.steps.planned import Bucket
 
 if TYPE_CHECKING:
     from .pipes import IterPipe
@@ -24,28 +27,37 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 
-class StreamSteps(Generic[T_co]):
-    @property
-    def _source(self) -> Reading:
-        raise NotImplementedError
+class SequenceOptions(TypedDict, total=False):
+    by: Any
+    overflow: Overflow
+    shuffle: bool
+    seed: int
+    drop_last: bool
+    pool: int | None
+    balance: bool
 
-    def _then(self, reading: Reading) -> "IterPipe[Any]":
+
+class StreamSteps(Generic[T_co]):
+    step: Step
+
+    def _then(self, step: Step) -> "IterPipe[Any]":
         raise NotImplementedError
 
     def filter(self, filter_fn: Callable[..., Any], input_col: Any = None) -> "IterPipe[T_co]":
         """Keep the items for which `filter_fn` of the item, or of its `input_col`, is true."""
-        return self._then(
-            stages.Filter(self._source, check_function("filter", filter_fn), input_col)
-        )
+        return self._then(Filter(self.step, check_function("filter", filter_fn), input_col))
 
     def unbatch(self, unbatch_level: int = 1) -> "IterPipe[Any]":
         """Give the rows of each batch, `unbatch_level` levels down, or all the way with -1."""
         levels = check_count("unbatch_level", unbatch_level, -1)
-        return self._then(stages.Unbatch(self._source, levels))
+        return self._then(Unbatch(self.step, levels))
 
     def sharding_filter(self) -> "IterPipe[T_co]":
-        """Give each worker and rank its own items. It belongs after any shuffle."""
-        return self._then(ShardingFilter(self._source))
+        """Give each worker and rank its own items. It belongs after any shuffle.
+
+        An indexed pipe is shared out without it, except under torch's `DataLoader`.
+        """
+        return self._then(ShardingFilter(self.step))
 
     def bucket_by_size(
         self,
@@ -65,9 +77,7 @@ class StreamSteps(Generic[T_co]):
         options are those of `BatchPlanner`.
         """
         sizes = Limits(batch_size, max_cells), Sizing(max_length, multiple_of)
-        return self._then(
-            Bucket(self._source, *sizes, by=by, pool=pool, shuffle=shuffle, seed=seed)
-        )
+        return self._then(Bucket(self.step, *sizes, by=by, pool=pool, shuffle=shuffle, seed=seed))
 
     def pack_sequences(
         self,
@@ -80,6 +90,7 @@ class StreamSteps(Generic[T_co]):
         seed: int = 0,
         drop_last: bool = False,
         pool: int | None = None,
+        balance: bool = False,
     ) -> "IterPipe[PackedBatch]":
         """Fill rows of `length` tokens with whole documents, and batch `batch_size` of the rows.
 
@@ -100,18 +111,31 @@ class StreamSteps(Generic[T_co]):
             drop_last: drop the batch that is not full, and those left over among ranks.
             pool: pack this many documents at a time, as they are read, rather than measure all
                 of them now. A stream always does, 10,000 by default.
+            balance: give the ranks of a step batches whose attention costs about as much.
         """
-        options = PackingOptions(length, batch_size, by, overflow, shuffle, seed, drop_last, pool)
-        return self._then(packed(self._source, options))
+        options = PackingOptions(
+            length,
+            batch_size,
+            by=by,
+            overflow=overflow,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=drop_last,
+            pool=pool,
+            balance=balance,
+        )
+        return self._then(packed(self.step, options, map_style=isinstance(self, MapDataPipe)))
 
     def cycle(self, count: int | None = None) -> "IterPipe[T_co]":
         """Go through the pipe `count` times, or without end. Each time is a new epoch."""
         times = None if count is None else check_count("count", count)
-        return self._then(joins.Cycle(self._source, times))
+        return self._then(cycled(self.step, times))
 
-    def header(self, limit: int = 10) -> "IterPipe[T_co]":
-        """Stop after `limit` items on each rank, however many workers it has."""
-        return self._then(joins.Header(self._source, check_count("limit", limit)))
+    def header(self, limit: int | None = 10) -> "IterPipe[T_co]":
+        """Stop after `limit` items on each rank, however many workers it has. None is no limit."""
+        if limit is None:
+            return self._then(self.step)
+        return self._then(Header(self.step, check_count("limit", limit)))
 
 
 def check_function(step: str, function: T) -> T:

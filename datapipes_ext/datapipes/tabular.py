@@ -30,7 +30,7 @@ from ..tables.table import BaseTable
 from ..tables.views.groups import group_numbers
 from ..tree import records
 from .pipes import IterPipe, PlanOptions, as_datapipe
-from .sequences import SequenceOptions
+from .stream_steps import SequenceOptions
 
 _MISSING_METHODS = {
     "shuffle": " Use table.sample_batches(size, shuffle=True).",

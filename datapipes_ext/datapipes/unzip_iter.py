@@ -19,11 +19,8 @@ from typing import Any, cast
 from torch.utils.data import IterDataPipe, get_worker_info
 
 from ..collate.unzipping import Splitter, check_buffer_size
-from ..epochs.progress import raising_again
 from ..errors import quote
-from .adapter import Adapter
 from .base import Transient
-from .front import IterFront
 from .unzip_logs import PassLog
 from .unzip_watch import Watch, out_of_reach
 
@@ -219,18 +216,6 @@ class UnzipIterDataPipe(_Column, IterDataPipe[Any]):
     """One column of `unzip_iter`."""
 
 
-class DirectColumn(IterFront[Any]):
-    """Lets a pipe of ours around a column skip its bookkeeping, which would double the time."""
-
-    def __iter__(self) -> Iterator[Any]:
-        own = self._unmanaged
-        has_orders = own.seed is not None or own.shard.total > 1 or own.progress.is_mid_epoch
-        if has_orders or self._lent():
-            return super().__iter__()
-        self.hand_to_loader()  # so that its state does not claim to know the position
-        return raising_again(iter(cast(UnzipIterDataPipe, self.reading.subject)))
-
-
 def unzip_iter(
     source: IterDataPipe[Any],
     sequence_length: int | None = None,
@@ -245,7 +230,5 @@ def unzip_iter(
     The other options are those of `datapipes_ext.unzip`.
     """
     splitter = Splitter(sequence_length, columns_to_skip, keys)
-    if isinstance(source, IterFront) and type(source.reading) is Adapter:
-        source = source.reading.pipe  # one of torch's, which is faster to read as it is
     shared = _Shared(source, splitter, check_buffer_size(buffer_size))
     return [UnzipIterDataPipe(shared, column) for column in range(len(splitter.keys))]

@@ -17,8 +17,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import MapDataPipe, get_worker_info
 
 from ..collate.unzipping import Splitter, check_buffer_size
-from ..epochs.indexed import read_in_order
-from ..epochs.sources import known_length
+from ..loading.model.step import known_length
 from .base import Transient
 from .unzip_watch import Watch, out_of_reach, serialised
 
@@ -231,7 +230,7 @@ class UnzipMapDataPipe(MapDataPipe[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         self.expect_reader()
-        return read_in_order(self)
+        return (self[row] for row in range(len(self)))
 
     def set_epoch(self, epoch: int) -> None:
         self.expect_reader()

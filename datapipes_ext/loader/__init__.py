@@ -1,4 +1,4 @@
-"""`Loader`. This package, and so torchdata, loads on first use."""
+"""`Loader`, which runs a pipe in workers and moves its batches."""
 
 from .loader import Loader
 

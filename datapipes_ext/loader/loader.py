@@ -1,29 +1,30 @@
-"""`Loader`: workers, transport and the move. The rules about rows are in `epochs`."""
+"""`Loader`: its options, and the way of a batch from a worker to the device."""
 
+import collections
 import contextlib
-import copy
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, Never
 
 import torch
 
+from .. import compat
 from ..checks import DeviceLike, check_count, check_seed
-from ..datapipes.pipes import IterPipe, MapPipe, as_datapipe
+from ..datapipes.pipes import IterPipe, as_datapipe
 from ..datapipes.wrappers import padded_by
-from ..device import transport
+from ..device import lookahead, transport
 from ..device.target import Target
-from ..epochs import ranks
-from ..epochs.chain import Chain
-from ..epochs.in_order import InOrder
-from ..epochs.progress import Progress, Readers, Tracked, check_even
-from ..epochs.reading import Reading
-from ..epochs.resuming import Delivery, Resumption, deliveries
-from ..epochs.stages import moved_with_notes
 from ..errors import describe
+from ..loading.model.notes import by_source
+from ..loading.model.step import Pass
+from ..loading.runs import ranks
+from ..loading.runs.indexed import IndexedRun
+from ..loading.runs.progress import Progress, Tracked, check_even
+from ..loading.runs.run import Delivery, Run, Start
+from ..loading.steps.mixes import source_names
 from ..sequences.joining import JoinSequences
 from ..stages import PackNested, PadNested, ToDevice, ToMultiEmbedding
-from . import habits, trainers
+from . import batching, trainers
 from .workers import Workers
 
 _STAGES = PadNested, PackNested, JoinSequences, ToMultiEmbedding, ToDevice
@@ -50,7 +51,8 @@ class Loader:
         drop_last: with `batch_size`, drop the batch that is not full, and any left among ranks.
         collate_fn: makes a batch from a list of rows, as in `DataLoader`.
         num_workers: how many processes run the pipe. With 0, this one does.
-        seed: with the epoch, it fixes every shuffle and random transform. All ranks need the same.
+        seed: with the epoch, it fixes every shuffle, and the global generators for each batch. All
+            ranks need the same.
         distributed: False reads everything on this rank, and a `ProcessGroup` shares the rows out
             over that group.
         even: how to give all ranks equal steps. By default batches are split; where that is not
@@ -86,7 +88,7 @@ class Loader:
         timeout: float = 0,
         **unknown: Never,
     ) -> None:
-        habits.refuse_options(unknown)
+        batching.refuse_options(unknown)
         for name, function in {"on_device": on_device, "collate_fn": collate_fn}.items():
             is_stage_class = isinstance(function, type) and issubclass(function, _STAGES)
             if function is not None and (not callable(function) or is_stage_class):
@@ -97,16 +99,14 @@ class Loader:
         self._prefetch = check_count("prefetch", prefetch)
         self._target = None if device is None else Target(device, None, {})
         self._on_device = on_device
-        self._pipe = habits.batched(as_datapipe(pipe), batch_size, shuffle, drop_last, collate_fn)
-        self._chain = Chain(padded_by(_reading(self._pipe), on_device))
-        # This takes the data's fingerprint, before any transform can edit a row.
-        ranks.introduce(self._chain, self.seed)
-        self._progress = Progress()
-        self._readers()
+        self.pipe = batching.batched(as_datapipe(pipe), batch_size, shuffle, drop_last, collate_fn)
+        self._step = padded_by(self.pipe.step, on_device)
+        self._progress = Progress(self._step)
+        self._progress.take_digests()  # before any transform can edit a row
         self._workers = None
         if num_workers:
             self._workers = Workers(
-                self._chain,
+                self._step,
                 pipe,
                 prefetch_factor=max(prefetch, 1),
                 persistent_workers=persistent_workers,
@@ -114,27 +114,28 @@ class Loader:
                 worker_init_fn=worker_init_fn,
                 timeout=timeout,
             )
-        self._running: weakref.ref[Generator[Any, None, None]] | None = None
+        self._readers()
+        self._running: weakref.ref[Any] | None = None
         self._announced: int | None = None  # see _announce
-        self._was_announced = self._reads_ahead = False
-        self._earlier_notes: dict[str, Any] = {}
+        self._is_read_ahead = False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_running": None}
 
     def __repr__(self) -> str:
-        return f"Loader({self._pipe!r}, num_workers={self._num_workers})"
+        return f"Loader({self.pipe!r}, num_workers={self._num_workers})"
 
-    def _readers(self) -> Readers:
+    def _readers(self) -> Start:
         shard = ranks.this_rank(self._distributed)._replace(workers=max(self._num_workers, 1))
-        if shard.total > 1 and not self._chain.reading.shards:
+        if shard.total > 1 and not self._step.shards:
             raise ValueError(
                 f"Nothing shards this pipe, so each of {shard.total} workers or ranks would read "
                 "all of it. Add .sharding_filter() after any shuffle, start from sample_batches or "
                 "read_parquet, or, if the dataset shards itself, wrap it with "
                 "as_datapipe(dataset, sharded=True)."
             )
-        return Readers(shard, self._even)
+        folder = None if self._workers is None else self._workers.folder
+        return Start(Pass(self.seed, folder=folder), shard, self._even)
 
     @property
     def epoch(self) -> int:
@@ -148,77 +149,103 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was handed out, in a few plain values."""
-        state = self._progress.state(self._chain, self._readers()) | {"seed": self.seed}
-        if self._reads_ahead and self._progress.started and state["position"]:
-            state |= {"position": state["position"] - 1, "notes": self._earlier_notes}
-        return copy.deepcopy(state)
+        return self._progress.state(self._readers(), behind=int(self._is_read_ahead))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on from `state`, with its seed, or raise if it cannot."""
-        self._progress.load(copy.deepcopy(state), self._chain, self._readers())
-        self.seed, self._announced = state.get("seed", self.seed), None
+        self.seed, self._announced = self._progress.load(state, self._readers()), None
 
     def __len__(self) -> int:
         """How many batches this rank gets in the whole of the current epoch."""
-        return self._progress.length(self._chain, self._readers(), self.seed)
+        return self._progress.length(self._readers())
 
     @property
     def steps_left(self) -> int:
-        """How many batches this rank still gets in the current epoch."""
-        return len(self) - self._progress.steps_before - self._progress.position
+        """How many batches this rank has yet to get in the current epoch."""
+        run = self._progress.current(self._readers())
+        return max(len(self) - run.start.steps_before - run.position, 0)
+
+    @property
+    def passes(self) -> dict[Any, float]:
+        """How many passes over each source all ranks have made. Unnamed sources are numbered.
+
+        >>> sources = {"small": range(4), "large": range(100)}
+        >>> loader = Loader(mix(sources, {"small": 1, "large": 1}, stop="never").batch(20))
+        >>> _ = next(iter(loader))
+        >>> loader.passes
+        {'small': 2.5, 'large': 0.1}
+        """
+        run = self._indexed_run("passes")
+        used = run.passes(run.position)
+        return {name: float(used[source]) for source, name in source_names(run.source).items()}
+
+    def rows_at(self, step: int) -> dict[Any, list[int]]:
+        """The row numbers, by source, of this rank's batch at a step of the current epoch.
+
+        >>> Loader(range(10), batch_size=4).rows_at(1)
+        {0: [4, 5, 6, 7]}
+
+        It reads no row. Steps count from 0, and include those before a resume.
+        """
+        run = self._indexed_run("rows_at")
+        first, steps = run.start.steps_before, run.steps
+        if check_count("step", step) < first:
+            raise IndexError(f"Step {step} was read by other ranks or batches, up to step {first}.")
+        if steps is not None and step >= first + steps:
+            raise IndexError(f"Step {step} is past the end, since this epoch has {first + steps}.")
+        names = source_names(run.source)
+        return by_source((names[source], rows) for source, rows in run.rows(run.turn(step - first)))
+
+    def _indexed_run(self, name: str) -> IndexedRun:
+        run = self._progress.current(self._readers())
+        if not isinstance(run, IndexedRun):
+            raise TypeError(f"{name} needs an indexed pipe, and {self.pipe!r} is a stream.")
+        return run
 
     def __iter__(self) -> Iterator[Any]:
         self._readers()
-        if isinstance(self._pipe, IterPipe):
-            self._pipe.hand_to_loader()
+        if isinstance(self.pipe, IterPipe):
+            self.pipe.hand_to_loader()
         if self._announced is not None:
             self.set_epoch(self._announced)
-        return Tracked(self._progress, self._start)
+        return Tracked(self._progress, self._readers, self._read)
 
-    def _start(self) -> Iterator[Any]:
+    def _read(self, run: Run) -> Iterator[Any]:
         if self._running and (previous := self._running()):
             previous.close()
-        self._reads_ahead &= self._was_announced  # a loop of the user's own does not
-        self._was_announced = False
-        progress, chain = self._progress, self._chain
-        context = progress.context(chain, self._readers(), self.seed)
-        resumption = Resumption(progress, chain, context, self._num_workers)
-        step = progress.steps_before + progress.position
-        agreement = ranks.Agreement(self._distributed, chain, context, step)
-        batches = self._batches(resumption)
+        self._is_read_ahead = compat.is_lightning_reading_ahead()
+        self._step.announce(run.pass_.number)  # before it is counted, and before workers copy it
+        run.check_steps()
+        batches = ranks.checked(self._batches(run), run, self._distributed)
         self._running = weakref.ref(batches)
-        return ranks.checked(batches, agreement) if context.shard.ranks > 1 else batches
+        return batches
 
-    def _batches(self, resumption: Resumption) -> Generator[Any, None, None]:
-        context, workers = resumption.context, self._workers
+    def _batches(self, run: Run) -> Generator[Any, None, None]:
+        workers = self._workers
         with contextlib.ExitStack() as cleanup:
-            source = deliveries(self._chain, context) if workers is None else workers.read(context)
-            owed = resumption.owed(cleanup.enter_context(contextlib.closing(source)))
+            source = run.deliver(0) if workers is None else workers.read(run)
+            owed = run.owed(cleanup.enter_context(contextlib.closing(source)))
             if workers is not None:
                 owed = map(_unpacked, owed)
             if self._target is not None:
                 moved = _moved(owed, self._target, self._prefetch)
                 owed = cleanup.enter_context(contextlib.closing(moved))
-            for batch, _, bookmark in owed:
+            for batch, note in owed:
                 if self._on_device is not None:
                     batch = self._on_device(batch)
-                self._earlier_notes = self._progress.notes
-                if bookmark is not None:
-                    resumption.note(bookmark=bookmark)
+                if note is not None:
+                    run.record(note)
                 yield batch
                 del batch
-                if self._announced is not None:
-                    self._announced, self._was_announced, self._reads_ahead = None, False, True
+                self._announced = None
 
     # What Lightning, Accelerate and Trainer expect of a loader
 
     def _announce(self, epoch: int) -> None:
         """`set_epoch`, but for the next new iterator: one that has begun may go on.
 
-        If it does, the trainer took a batch before it started the epoch. Lightning does so when
-        there is no length, and then stays one batch ahead, which the state must not count.
+        Lightning calls this after it has taken the first batch, if the loader has no length.
         """
-        self._was_announced = True
         if self._progress.started:
             self._announced = check_count("epoch", epoch)
         else:
@@ -245,15 +272,18 @@ class Loader:
 
 
 def _unpacked(delivery: Delivery) -> Delivery:
-    return transport.unpack(delivery[0]), *delivery[1:]
+    return transport.unpack(delivery[0]), delivery[1]
 
 
 def _moved(owed: Iterator[Delivery], target: Target, ahead: int) -> Generator[Delivery, None, None]:
-    with contextlib.closing(moved_with_notes(((d[0], d[2]) for d in owed), target, ahead)) as moved:
-        for batch, bookmark in moved:
-            yield batch, None, bookmark
+    """Move each batch. Its note comes out with it, however far the move reads ahead."""
+    notes: collections.deque[Any] = collections.deque()
+
+    def take_batch(delivery: Delivery) -> Any:
+        notes.append(delivery[1])
+        return delivery[0]
+
+    with contextlib.closing(lookahead.move_batches(map(take_batch, owed), target, ahead)) as moved:
+        for batch in moved:
+            yield batch, notes.popleft()
             del batch
-
-
-def _reading(pipe: IterPipe[Any] | MapPipe[Any]) -> Reading:
-    return pipe.reading if isinstance(pipe, IterPipe) else InOrder(pipe.rows, named=True)

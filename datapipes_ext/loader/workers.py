@@ -1,61 +1,79 @@
-"""Reading a chain in this process, or in workers that torchdata's `StatefulDataLoader` runs."""
+"""A loader's worker processes, which torch's `DataLoader` runs."""
 
 import functools
+import gc
 import os
+import pickle
+import secrets
+import shutil
 import signal
+import tempfile
+import traceback
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
-from torchdata.stateful_dataloader import StatefulDataLoader
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from .. import compat
 from ..device import transport
-from ..epochs.bookmarks import frozen
-from ..epochs.chain import Chain
-from ..epochs.context import Context
-from ..epochs.resuming import Delivery, deliveries
-from ..epochs.seeds import seed_from
-from ..epochs.sources import refuse_if_reads_once
+from ..loading.model.seeds import seed_from
+from ..loading.model.step import Step
+from ..loading.runs.progress import run_of
+from ..loading.runs.run import Delivery, Run, Start
+from ..loading.sources.iterables import Iterable, refuse_if_reads_once
 from .trainers import unchanged
+
+_forks_workers: list[None] = []  # one entry for each loader that is starting its workers
+
+
+def _freeze_inherited_objects() -> None:
+    """Keep a new worker from collecting its parent's garbage, which may hold CUDA memory."""
+    if _forks_workers:
+        gc.freeze()
+        _forks_workers.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_freeze_inherited_objects)
 
 
 class _Share(IterableDataset[Any]):
-    """A plain dataset around the chain, so that torch applies no seeds or sharding of its own."""
+    """A plain dataset around the pipe, so that torch applies no seeds or sharding of its own."""
 
-    def __init__(self, chain: Chain, context: Context, given: Any) -> None:
-        self.chain, self.context, self.given = chain, context, given
+    def __init__(self, step: Step, start: Start, given: Any) -> None:
+        self.step, self.start, self.given = step, start, given
         # The epoch and position, where persistent workers see them change.
         self.place = torch.zeros(2, dtype=torch.int64, device="cpu").share_memory_()
-        self._loaded: dict[str, Any] = {}
-        self._bookmark: dict[str, Any] = {}
 
     def __iter__(self) -> Iterator[Any]:
-        epoch, position = self.place.tolist()
+        return self._parcels(_at(self.start, *self.place.tolist()))
+
+    def _parcels(self, start: Start) -> Iterator[Any]:
         worker: Any = get_worker_info()
-        self._bookmark, self._loaded = self._loaded, {}
-        context = self.context._replace(
-            epoch=epoch,
-            position=position,
-            shard=self.context.shard._replace(worker=worker.id),
-            bookmark=None if self.context.bookmark is None else frozen(self._bookmark),
-        )
-        return self._parcels(context)
+        try:
+            for batch, note in run_of(self.step, start).deliver(worker.id):
+                parcel = transport.pack(batch)
+                del batch
+                yield parcel, note
+        except Exception as error:
+            yield _sendable(error), None
 
-    def _parcels(self, context: Context) -> Iterator[Any]:
-        for batch, first_rows, bookmark in deliveries(self.chain, context):
-            self._bookmark = bookmark or {}
-            parcel = transport.pack(batch)
-            del batch
-            yield parcel, first_rows
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"bookmark": self._bookmark}
+def _at(start: Start, epoch: int, position: int) -> Start:
+    return start._replace(pass_=start.pass_._replace(number=epoch), position=position)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._loaded = state["bookmark"]
+
+def _sendable(error: Exception) -> Exception:
+    """The error itself, if pickle can carry it. Otherwise this raises it, for torch to rebuild."""
+    try:
+        copied: Exception = pickle.loads(pickle.dumps(error))
+    except Exception:
+        raise error from error.__cause__
+    trace = "".join(traceback.format_exception(error))
+    copied.add_note(f"It was raised in a worker, with this traceback:\n{trace}")
+    return copied
 
 
 def _start_worker(then: Callable[[int], None] | None, persistent: bool, number: int) -> None:
@@ -68,56 +86,71 @@ def _start_worker(then: Callable[[int], None] | None, persistent: bool, number: 
 
 
 class Workers:
-    """A loader's worker processes. They belong to the process that starts them."""
+    """They belong to the process that starts them."""
 
-    def __init__(self, chain: Chain, given: Any, **options: Any) -> None:
-        for stream in chain.streams:
-            refuse_if_reads_once(stream.data)
-        self._chain, self._given, self._options = chain, given, options
+    def __init__(self, step: Step, given: Any, **options: Any) -> None:
+        for source in step.sources():
+            if isinstance(source, Iterable):
+                refuse_if_reads_once(source.data)
+        self._step, self._given, self._options = step, given, options
+        self._folder: tuple[int, str] | None = None
         self._loader: Any = None
+        self._batches: Any = None  # the loader's iterator
         self._orders: Any = None  # all that the running workers were told when they started
         self._stop: Any = None  # ends them, once
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_loader": None, "_orders": None, "_stop": None}
+        return vars(self) | dict.fromkeys(["_folder", "_loader", "_batches", "_orders", "_stop"])
 
-    def _start(self, context: Context) -> Any:
-        options = dict(self._options)
-        start = options["worker_init_fn"], options["persistent_workers"]
-        options["worker_init_fn"] = functools.partial(_start_worker, *start)
-        with compat.vitals_ignored():
-            return StatefulDataLoader(
-                _Share(self._chain, context, self._given),
-                batch_size=None,
-                collate_fn=unchanged,
-                num_workers=context.shard.workers,
-                generator=torch.Generator(),  # leaves the global generator alone
-                snapshot_every_n_steps=int(context.bookmark is not None),
-                **options,
-            )
+    @property
+    def folder(self) -> str:
+        """Where this process and its workers share large plans. It is made if there are any."""
+        if self._folder is None or self._folder[0] != os.getpid():
+            path = os.path.join(tempfile.gettempdir(), f"datapipes_ext-{secrets.token_hex(8)}")
+            self._folder = os.getpid(), path
+            weakref.finalize(self, _remove, *self._folder)
+        return self._folder[1]
 
-    def read(self, context: Context) -> Generator[Delivery, None, None]:
-        """This rank's batches. A bookmark here is the state of the `StatefulDataLoader`."""
-        saved, keeps = context.bookmark, context.bookmark is not None
-        orders = context._replace(epoch=0, position=0, bookmark={} if keeps else None)
-        is_same = self._orders == (orders, os.getpid()) and self._stop.alive
-        if saved or not (is_same and compat.workers_are_alive(self._loader)):
+    def _open(self, start: Start) -> Any:
+        """The iterator of workers that have been told `start`. It keeps the old ones if it can."""
+        orders = _at(start, 0, 0), os.getpid()
+        is_same = self._orders == orders and self._stop.alive
+        if not (is_same and compat.workers_are_alive(self._batches)):
             if self._stop is not None:
                 self._stop()
-            self._loader, self._orders = self._start(orders), (orders, os.getpid())
-            # Also at exit, before multiprocessing pulls the queues from under the workers.
-            self._stop = weakref.finalize(self, _stop, self._loader, os.getpid())
-        loader, stop = self._loader, self._stop
-        # Here too, since a dataset may keep its epoch in shared memory, where workers would race.
-        self._chain.announce(context.epoch)
-        loader.dataset.place.copy_(torch.tensor([context.epoch, context.position], device="cpu"))
-        loader.generator.manual_seed(seed_from(*context.seeds, context.shard.rank))
-        if saved:
-            loader.load_state_dict(saved)
-        keep = loader.persistent_workers
+            options, is_same = dict(self._options), False
+            first = options["worker_init_fn"], options["persistent_workers"]
+            options["worker_init_fn"] = functools.partial(_start_worker, *first)
+            self._loader = DataLoader(
+                _Share(self._step, start, self._given),
+                batch_size=None,
+                collate_fn=unchanged,
+                num_workers=start.shard.workers,
+                generator=torch.Generator(),  # leaves the global generator alone
+                **options,
+            )
+        pass_ = start.pass_
+        self._loader.dataset.place.copy_(torch.tensor([pass_.number, start.position], device="cpu"))
+        self._loader.generator.manual_seed(seed_from(pass_.seed, pass_.number, start.shard.rank))
+        _forks_workers.append(None)
         try:
-            for parcel, first_rows in loader:
-                yield parcel, first_rows, loader.state_dict() if keeps else None
+            self._batches, self._orders = iter(self._loader), orders
+        finally:
+            _forks_workers.pop()
+        if not is_same:
+            # Also at exit, before multiprocessing pulls the queues from under the workers.
+            self._stop = weakref.finalize(self, _stop, self._batches, os.getpid())
+        return self._batches
+
+    def read(self, run: Run) -> Generator[Delivery, None, None]:
+        """This rank's batches, as parcels."""
+        batches, stop = self._open(run.start), self._stop
+        keep = self._options["persistent_workers"]
+        try:
+            for parcel, note in batches:
+                if isinstance(parcel, Exception):
+                    raise parcel
+                yield parcel, note
                 del parcel
         except GeneratorExit:
             raise
@@ -127,7 +160,13 @@ class Workers:
         finally:
             if not keep:
                 stop()
+                self._batches = None if self._batches is batches else self._batches
 
 
-def _stop(loader: Any, process: int) -> None:
-    compat.stop_workers(loader, ours=process == os.getpid())
+def _stop(batches: Any, process: int) -> None:
+    compat.stop_workers(batches, ours=process == os.getpid())
+
+
+def _remove(process: int, folder: str) -> None:
+    if process == os.getpid():
+        shutil.rmtree(folder, ignore_errors=True)

@@ -41,6 +41,8 @@ class Store:
     Making a store, or a batch of it, does no work for the rows that are not chosen.
     """
 
+    is_sample = False  # whether `mix` has left out rows of its sources for good
+
     def __init__(self, columns: Columns, size: int, rows: Array | None = None) -> None:
         self.storage, self.size, self.rows = Storage(columns), size, rows
         self._origin = ""  # how the stored rows were chosen from other tables

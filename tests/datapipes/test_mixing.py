@@ -12,7 +12,7 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 
 import datapipes_ext as dx
 
-from .legs import LEGS, read_in_legs
+from .runs import RUNS, read_in_runs
 
 KINDS = {
     "tables": dx.Table.from_rows,
@@ -88,12 +88,12 @@ def pipes(tmp_path_factory):
 
 
 @settings(max_examples=25)
-@given(legs=LEGS, even=st.sampled_from([None, False]))
-def test_any_readers_finish_an_epoch_with_each_planned_row_once(pipes, legs, even):
+@given(runs=RUNS, even=st.sampled_from([None, False]))
+def test_any_readers_finish_an_epoch_with_each_planned_row_once(pipes, runs, even):
     mixed = dx.mix(pipes, [1, 1])
     planned, found = (
         Counter(row for batch in batches for row in batch["id"].tolist())
-        for batches in (read_in_legs(mixed, [], False), read_in_legs(mixed, legs, even))
+        for batches in (read_in_runs(mixed, [], False), read_in_runs(mixed, runs, even))
     )
     assert not planned - found
     # The source that repeats anyway evens out the ranks.

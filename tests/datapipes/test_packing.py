@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import datapipes_ext as dx
 
-from .legs import LEGS, read_in_legs
+from .runs import RUNS, read_in_runs
 
 PLANNED = ["table", "view", "dataset", "parquet"]
 KINDS = [*PLANNED, "stream", "batches"]
@@ -108,23 +108,23 @@ def test_each_token_comes_once_with_its_fields(
 @pytest.mark.filterwarnings("ignore:The . ranks")
 @pytest.mark.parametrize("kind", ["table", "parquet"])
 @settings(max_examples=30)
-@given(LEGS, st.sampled_from([None, False]), st.integers(1, 3), MODES, st.booleans())
+@given(RUNS, st.sampled_from([None, False]), st.integers(1, 3), MODES, st.booleans())
 def test_any_readers_finish_an_epoch_with_each_token_once(
-    pack, kind, legs, even, size, overflow, shuffle
+    pack, kind, runs, even, size, overflow, shuffle
 ):
     lengths = some_lengths(150, 9)
     rows = [{"input_ids": row["input_ids"]} for row in documents(lengths)]
     pipe = pack(kind, rows, 8, size, overflow=overflow, shuffle=shuffle)
-    assert sorted(tokens_in(read_in_legs(pipe, legs, even))) == [*range(1, sum(lengths) + 1)]
+    assert sorted(tokens_in(read_in_runs(pipe, runs, even))) == [*range(1, sum(lengths) + 1)]
 
 
 @pytest.mark.parametrize("kind", ["table", "parquet"])
 @settings(max_examples=15)
-@given(legs=LEGS)
-def test_with_drop_last_any_readers_get_whole_batches_and_no_token_twice(pack, kind, legs):
+@given(runs=RUNS)
+def test_with_drop_last_any_readers_get_whole_batches_and_no_token_twice(pack, kind, runs):
     rows = [{"input_ids": row["input_ids"]} for row in documents(some_lengths(150, 9))]
     pipe = pack(kind, rows, 8, 3, shuffle=True, drop_last=True)
-    batches = read_in_legs(pipe, legs, None)
+    batches = read_in_runs(pipe, runs, None)
     assert len(pipe) - 1 <= len(batches) and {len(b["input_ids"]) for b in batches} == {3}
     assert len(set(tokens_in(batches))) == len(tokens_in(batches))
 
@@ -164,7 +164,7 @@ def test_a_loader_resumes_exactly(pack, kind, workers):
 
 
 def test_cycles_that_are_planned_ahead_are_the_epochs(pack, monkeypatch):
-    monkeypatch.setattr("datapipes_ext.epochs.packing.WORTH_A_THREAD", 0)
+    monkeypatch.setattr("datapipes_ext.loading.model.plans.WORTH_A_THREAD", 0)
     first, second = (pack("table", documents(some_lengths(50)), 16, shuffle=True) for _ in "ab")
     assert rows_in(first.cycle(3)) == [row for _ in range(3) for row in rows_in(second)]
 

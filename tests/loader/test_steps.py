@@ -247,7 +247,7 @@ def test_each_cycle_is_a_new_epoch():
 def test_a_cycle_that_is_planned_ahead_is_the_same(monkeypatch):
     pipe = table(40).sample_batches(max_cells=9, by="items", shuffle=True).pad_nested()
     expected = ids(dx.Loader(pipe.cycle(3)))
-    monkeypatch.setattr("datapipes_ext.epochs.planned.WORTH_A_THREAD", 0)
+    monkeypatch.setattr("datapipes_ext.loading.model.plans.WORTH_A_THREAD", 0)
     paused = iter(dx.Loader(pipe.cycle(3)))
     head = ids(itertools.islice(paused, 2))
     assert ids(dx.Loader(pickle.loads(pickle.dumps(pipe)).cycle(3))) == expected

@@ -11,8 +11,6 @@ from torch.utils.data import (
 )
 
 import datapipes_ext as dx
-from datapipes_ext.epochs.context import Context
-from datapipes_ext.epochs.seeds import seeded_steps
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:Local func")
 
@@ -53,16 +51,15 @@ def test_a_wrapped_dataset_is_told_each_epoch(workers):
 
 @pytest.mark.parametrize("bits", [np.random.MT19937, np.random.PCG64])
 @pytest.mark.parametrize("normals", [0, 1, 2])
-@pytest.mark.parametrize("format_1", [False, True])
-def test_seeding_puts_the_generators_back_exactly(bits, normals, format_1):
+def test_seeding_puts_the_generators_back_exactly(bits, normals):
     def draws(inside):
         np.random.set_bit_generator(bits(5))
         random.seed(5)
         np.random.randn(normals), [random.gauss() for _ in range(normals)]
         inner = []
         for count in inside:
-            items = ((np.random.randn(size)[0], random.gauss()) for size in [count])
-            inner += seeded_steps(items, Context(format_1=format_1))
+            pipe = dx.as_datapipe([count]).map(lambda n: (np.random.randn(n)[0], random.gauss()))
+            inner += dx.Loader(pipe)
         assert len(set(inner)) <= 1
         return np.random.randn(3).tolist(), np.random.rand(700).tolist(), random.gauss()
 
@@ -73,7 +70,7 @@ def test_seeding_puts_the_generators_back_exactly(bits, normals, format_1):
         np.random.set_bit_generator(before)
 
 
-def test_each_batch_has_random_numbers_of_its_own_on_any_python(monkeypatch):
+def test_each_batch_has_random_numbers_of_its_own():
     def draw(_):
         return random.random(), np.random.rand(), torch.rand((), dtype=torch.float64).item()
 
@@ -82,5 +79,4 @@ def test_each_batch_has_random_numbers_of_its_own_on_any_python(monkeypatch):
     assert len(set(numbers.flat)) == 1500 and abs(numbers.mean(0) - 0.5).max() < 0.05
     lagged = np.corrcoef(np.hstack([numbers[1:], numbers[:-1]]).T) - np.eye(6)
     assert abs(lagged).max() < 0.15
-    monkeypatch.setattr("datapipes_ext.compat._PYTHON_MEMORY", None)
     assert np.array_equal(list(dx.Loader(pipe)), numbers)

@@ -8,10 +8,10 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from datapipes_ext.epochs.context import Shard
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 import datapipes_ext as dx
-from datapipes_ext.epochs.context import Shard
 
 from ..reference import assert_same
 

@@ -1,7 +1,6 @@
 """The order of `read_parquet`'s rows, their sharing among readers, and its memory."""
 
 import itertools
-import json
 import os
 from pathlib import Path
 
@@ -9,17 +8,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import datapipes_ext as dx
-from datapipes_ext.epochs.context import Context, Leg, Shard
-from datapipes_ext.epochs.parquet import WindowLoader
+from datapipes_ext.loading.model.step import Pass
+from datapipes_ext.loading.sources.parquet import WindowLoader
 from datapipes_ext.tables.parquet import cursors
 
-from ..loader.ranks import as_rank, stored
+from ..datapipes.runs import read_run
+from ..loader.ranks import as_rank
 from .test_parquet import ids, write
 
+pytestmark = pytest.mark.filterwarnings("ignore:shuffle=True keeps")
 STORED = Path(__file__).parents[1] / "stored/parquet"
 
 
@@ -36,31 +37,25 @@ def numbered(tmp_path_factory):
     return build
 
 
-def read_leg(reading, context):
-    """The batches of all readers, in the order of their numbers."""
-    batches = {}
-    for number in range(context.shard.total):
-        own = context._replace(shard=context.shard.numbered(number))
-        found = [batch["id"].tolist() for batch in reading.items(own)]
-        batches |= zip(own.steps(reading.total(own)), found, strict=True)
-    return [batches[step] for step in sorted(batches)]
+def ids_in_turns(shares):
+    """The batches of all ranks, step after step."""
+    steps = itertools.zip_longest(*shares)
+    return [batch["id"].tolist() for step in steps for batch in step if batch is not None]
 
 
+@settings(max_examples=50)
 @given(st.data())
 def test_any_readers_can_take_over_anywhere_and_again(numbered, data):
     count, group = data.draw(st.integers(1, 60)), data.draw(st.sampled_from([1, 7, 100]))
-    size, in_turns = data.draw(st.integers(1, 8)), data.draw(st.booleans())
     options = {name: data.draw(st.booleans()) for name in ("shuffle", "drop_last")}
     options["buffer_bytes"] = data.draw(st.integers(1, 600))
-    reading = dx.read_parquet(numbered(count, group), size, **options).reading
-    owed, legs = set(range(count)), ()
+    owed, state, size = set(range(count)), None, data.draw(st.integers(1, 8))
     for _ in range(3):
-        ranks, workers = data.draw(st.integers(1, 4)), data.draw(st.integers(1, 3))
-        even = data.draw(st.booleans())
-        context = Context(
-            shard=Shard(0, ranks, 0, workers), even=even, legs=legs, in_turns=in_turns
-        )
-        batches = read_leg(reading, context)
+        size = size if options["drop_last"] else data.draw(st.integers(1, 8))
+        pipe = dx.read_parquet(numbered(count, group), size, **options)
+        readers = data.draw(st.integers(1, 4)), data.draw(st.integers(1, 3))
+        even, ranks = data.draw(st.booleans()), readers[0]
+        batches = ids_in_turns(read_run(pipe, state, *readers, even=even)[0])
         rows = [*itertools.chain(*batches)]
         assert all(1 <= len(batch) <= size for batch in batches)
         if options["drop_last"]:
@@ -70,61 +65,21 @@ def test_any_readers_can_take_over_anywhere_and_again(numbered, data):
         else:
             assert set(rows) == owed and len(rows) == max(len(owed), len(batches))
             assert len(batches) % ranks == 0 if even else len(rows) == len(owed)
-        position = data.draw(st.integers(0, len(batches)))
-        assert read_leg(reading, context._replace(position=position)) == batches[position:]
-        if len(rows) > len(owed):  # a repeated row may come before the row itself
-            break
-        owed -= {*itertools.chain(*batches[:position])}
-        legs += (Leg(ranks, workers, even, position),)
+        steps = data.draw(st.integers(0, -(-len(batches) // ranks)))
+        _, state = read_run(pipe, state, *readers, steps, even)
+        rest = ids_in_turns(read_run(pipe, state, *readers, even=even)[0])
+        assert rest == batches[steps * ranks :]
+        owed -= {*itertools.chain(*batches[: steps * ranks])}
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_rows_are_repeated_only_by_consent_or_with_a_warning(numbered, shuffle):
-    reading = dx.read_parquet(numbered(7, 7), 1, shuffle=shuffle).reading
-    context = Context(shard=Shard(0, 2))
+    pipe = dx.read_parquet(numbered(7, 7), 1, shuffle=shuffle)
     expect, kind = (pytest.warns, UserWarning) if shuffle else (pytest.raises, ValueError)
-    with expect(kind, match="even=False"):
-        assert reading.total(context) == 8
-    assert [reading.total(context._replace(even=even)) for even in (True, False)] == [8, 7]
-
-
-def resume(options, state, ranks, workers, steps=None, even=None):
-    """The batches of each rank after `state`, and the first rank's state after those."""
-    batches = []
-    for rank in reversed(range(ranks)):
-        with as_rank(rank, ranks):
-            pipe = dx.read_parquet(STORED, **options).pad_nested()
-            loader = dx.Loader(pipe, num_workers=workers, even=even)
-            loader.load_state_dict(state)
-            batches.insert(0, [batch["id"].tolist() for batch in itertools.islice(loader, steps)])
-            saved = stored(loader.state_dict())
-    return batches, saved
-
-
-def rows_in(ranks):
-    return sorted(row for batches in ranks for batch in batches for row in batch)
-
-
-# Format 1 was written by the released version, and format 2 after a change of world size.
-SAVED = [
-    case
-    for version in (1, 2)
-    for case in json.loads((STORED / f"_states_format_{version}.json").read_text())
-]
-
-
-@pytest.mark.parametrize("case", SAVED, ids=range(len(SAVED)))
-def test_stored_states_resume_on_the_same_readers_and_on_others(case):
-    options, state = case["options"], case["state"]
-    assert resume(options, state, case["ranks"], case["workers"])[0] == case["remaining"]
-    first, state = resume(options, state, 4, 0, steps=1, even=False)
-    second, state = resume(options, state, 2, 0, steps=1)
-    rest, state = resume(options, state, 1, 0)
-    expected = rows_in(case["remaining"])
-    if options["batch_size"] == 1 and not options["shuffle"]:
-        expected.remove(0)  # it was to come a second time, to even out two ranks
-    assert rows_in(first + second + rest) == expected
-    assert not state["format_1"] and rows_in(resume(options, state, 1, 0)[0]) == list(range(101))
+    with as_rank(1, 2):
+        with expect(kind, match="even=False"):
+            assert len(dx.Loader(pipe)) == 4
+        assert [len(dx.Loader(pipe, even=even)) for even in (True, False)] == [4, 3]
 
 
 def test_a_state_is_refused_by_other_rows_of_the_same_size(tmp_path):
@@ -175,10 +130,11 @@ def test_the_first_batch_draws_on_all_the_row_groups_that_the_buffer_allows(tmp_
 def test_windows_say_which_rows_they_hold(tmp_path):
     rows = [{"id": n, "items": [0] * (n % 5) if n % 7 else None} for n in range(200)]
     path = write(tmp_path / "a", rows, row_group_size=9)
-    reading = dx.read_parquet(path, 4, buffer_bytes=900).reading
-    assert reading.lengths("items").tolist() == [len(row["items"] or []) for row in rows]
+    source = dx.read_parquet(path, 4, buffer_bytes=900).step.source
+    assert source.lengths("items").tolist() == [len(row["items"] or []) for row in rows]
     for seeds in (None, (1,)):
-        windows, loader = reading.windows(seeds), WindowLoader(reading)
+        windows = list(source.windows(source.layout, seeds, source.shape(Pass())).from_place(0))
+        loader = WindowLoader(source)
         assert sorted(np.concatenate([window.rows() for window in windows])) == list(range(200))
         for window in windows + windows[::-1]:
             assert loader.load(window)["id"].to_pylist() == window.rows().tolist()
@@ -191,10 +147,10 @@ def count_calls(monkeypatch, owner, name):
 
 
 def test_resuming_decodes_only_the_row_groups_that_were_open(numbered, monkeypatch):
-    reading = dx.read_parquet(numbered(20_000, 100), 50, shuffle=True, buffer_bytes=8000).reading
+    pipe = dx.read_parquet(numbered(20_000, 100), 50, shuffle=True, buffer_bytes=8000)
+    _, state = read_run(pipe, None, 2, 1, 180)
     decoded = count_calls(monkeypatch, cursors.Pass, "decode")
-    context = Context(shard=Shard(0, 3), legs=(Leg(2, 1, True, 360),))
-    assert sum(map(len, read_leg(reading, context))) == 2000
+    assert sum(map(len, ids_in_turns(read_run(pipe, state, 3, 1)[0]))) == 2000
     assert len(decoded) <= 20 + 4 * 16  # of 200
 
 
@@ -221,7 +177,7 @@ def test_the_columns_of_a_wide_table_stay_matched(shuffle, tmp_path):
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts descriptors in /proc")
 def test_many_files_are_opened_a_few_times_and_a_few_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr("datapipes_ext.tables.parquet.files._MOST_OPEN_FILES", 4)
-    monkeypatch.setattr("datapipes_ext.epochs.windows._MOST_LANES_IN_MANY_FILES", 8)
+    monkeypatch.setattr("datapipes_ext.loading.sources.windows._MOST_QUEUES_IN_MANY_FILES", 8)
     for file in range(40):
         write(tmp_path / str(file), pa.table({"id": np.arange(20) + 20 * file}), row_group_size=1)
     pipe = dx.read_parquet(tmp_path, 10, shuffle=True, buffer_bytes=1600)

@@ -1,0 +1,1 @@
+"""`pack_sequences`: filling rows of tokens with documents, from each kind of source."""

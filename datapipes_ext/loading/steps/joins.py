@@ -1,0 +1,165 @@
+"""`zip` and `concat`."""
+
+import bisect
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ..model.index import Choice, Index, Left, Subset
+from ..model.orders import Order
+from ..model.ranges import Items, capped
+from ..model.restarts import Position, of_input
+from ..model.shards import Shard
+from ..model.step import Pass, Reader, Share, Step, gathered
+from ..sources.datasets import is_position, within
+from ..sources.torch_graphs import TorchGraph
+from .batches import Batch
+from .filters import ShardingFilter
+from .maps import Map
+
+
+class Zip(Order):
+    """It gives the same pairs for any number of readers."""
+
+    name = "zip"
+
+    def __init__(self, *sides: Step) -> None:
+        _refuse_other_orders(sides)
+        super().__init__(*(sides if all(side.indexed for side in sides) else _aligned(sides)))
+        self.endless = all(side.endless for side in sides)
+        self.batched = all(side.batched for side in sides)
+        self.drop_last = all(side.drop_last for side in sides)
+
+    def arrange(self, pass_: Pass, shape: Mapping[str, int]) -> Index:
+        return _Pairs(self.inputs, pass_)
+
+    def __len__(self) -> int:
+        return min(map(len, self.inputs))
+
+    def get(self, item: Any) -> Any:
+        item = within(item, len(self)) if self.indexed and is_position(item) else item
+        return tuple([side.get(item) for side in self.inputs])
+
+    def stream(self, reader: Reader, position: Position) -> Iterator[Any]:
+        sides = [side.items(reader, of_input(position, n)) for n, side in enumerate(self.inputs)]
+        return zip(*sides, strict=False)
+
+    def stream_size(self, reader: Reader) -> int | None:
+        counts: list[Any] = [side.count(reader) for side in self.inputs]
+        return None if None in counts else min(counts)
+
+
+class _Pairs(Index):
+    def __init__(self, steps: Sequence[Step], pass_: Pass) -> None:
+        self._steps, self._sides = steps, [step.index(pass_) for step in steps]
+        self.size = min(side.size for side in self._sides)
+
+    def read(self, items: Items, part: str = "") -> Iterator[Any]:
+        pairs = zip(self._steps, (side.read(items, part) for side in self._sides), strict=True)
+        return zip(
+            *[map(gathered, own) if step.defers else own for step, own in pairs], strict=True
+        )
+
+    def pieces(self, item: int, part: str) -> Iterable[tuple[Index, int, str]]:
+        return [(side, item, part) for side in self._sides]
+
+    def subsets(self, wanted: Subset) -> Mapping[str, tuple[Index, Subset]]:
+        return {str(number): (side, wanted) for number, side in enumerate(self._sides)}
+
+    def stretch(self, item: int) -> range:
+        steps = zip(self._steps, self._sides, strict=True)
+        own = next((side for step, side in steps if step.has("is_slow")), self._sides[0])
+        around = own.stretch(item)
+        return range(around.start, min(around.stop, self.size))
+
+
+def _refuse_other_orders(sides: Sequence[Step]) -> None:
+    """One seed gives tables of one size one order, but the order of Parquet follows its layout."""
+    found: dict[tuple[int, int], Step] = {}
+    for step in (step for side in sides for step in side.sources()):
+        if step.is_slow and step.shuffles:
+            own = step.options()
+            other = found.setdefault((own["seed"], own["rows"]), step)
+            if other.options()["layout"] != own["layout"]:
+                raise ValueError(
+                    f"{other!r} and {step!r} have as many rows and one seed, but their row groups "
+                    "or the sizes of their rows differ, so zip would pair rows that do not belong "
+                    "together. Put the columns in the same files, or zip them unshuffled. If the "
+                    "rows are not meant to match, give each its own seed."
+                )
+
+
+def _aligned(sides: Sequence[Step]) -> list[Step]:
+    """Streams whose k-th items belong together, in each reader."""
+    ordered = [side for side in sides if _keeps_order(side)]
+    differ = len({*map(_regrouping, ordered)}) > 1
+    return [
+        Share(side, in_turns=True)
+        if side.indexed
+        else ShardingFilter(side)
+        if differ and side in ordered
+        else side
+        for side in sides
+    ]
+
+
+def _keeps_order(side: Step) -> bool:
+    """Whether it is shared out by us, and has one order that a pair could rely on."""
+    own = any(step.is_a_share(Shard()) for step in side.walk())
+    return side.shards and not own and not side.has("shuffles")
+
+
+def _regrouping(step: Step) -> tuple[Any, ...]:
+    """The steps after the sharding that make a reader's items depend on the number of readers."""
+    if step.indexed or isinstance(step, ShardingFilter | Share | TorchGraph):
+        return ()
+    if isinstance(step, Map | Zip):
+        return tuple(dict.fromkeys(each for side in step.inputs for each in _regrouping(side)))
+    return (*_regrouping(step.source), step.batch_size) if type(step) is Batch else (step.token,)
+
+
+class Concat(Step):
+    name = "concat"
+    keeps_items = True
+
+    def index(self, pass_: Pass, left: Left = None) -> Index:
+        named = self.named_inputs().items()
+        return EndToEnd([each.index(pass_, left and left[key]) for key, each in named])
+
+    def __len__(self) -> int:
+        return sum(map(len, self.inputs))
+
+    def get(self, item: Any) -> Any:
+        item = within(item, len(self))
+        for each in self.inputs:
+            if item < len(each):
+                break
+            item -= len(each)
+        return each.get(item)
+
+    def stream(self, reader: Reader, position: Position) -> Iterator[Any]:
+        for number, each in enumerate(self.inputs):
+            yield from each.read(reader, of_input(position, number))
+
+    def stream_size(self, reader: Reader) -> int | None:
+        counts: list[Any] = [each.count(reader) for each in self.inputs]
+        return None if None in counts else capped(sum(counts))
+
+
+class EndToEnd(Choice):
+    def __init__(self, inputs: Sequence[Index]) -> None:
+        self._inputs = inputs
+        sizes = (each.size for each in inputs)
+        self._starts = [*map(capped, itertools.accumulate(sizes, initial=0))]
+        self.size = self._starts[-1]
+
+    def locate(self, item: int) -> tuple[int, int]:
+        key = bisect.bisect_right(self._starts, item) - 1
+        return key, item - self._starts[key]
+
+    def input(self, key: int) -> Index:
+        return self._inputs[key]
+
+    def subsets(self, wanted: Subset) -> Mapping[str, tuple[Index, Subset]]:
+        bounds = enumerate(itertools.pairwise(self._starts))
+        return {str(key): (self._inputs[key], wanted.within(*own)) for key, own in bounds}
