@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.autograd import forward_ad
 from torch.fx import _pytree as fx_pytree
 from torch.utils import _pytree as pytree
-from torch.utils.data._utils import signal_handling, worker
+from torch.utils.data._utils import worker
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 __all__ = ["default_collate_fn_map", "fx_pytree", "pytree"]
@@ -90,7 +90,7 @@ def stop_workers(batches: Any, *, ours: bool) -> None:
         return
     batches._shutdown = True
     if batches._worker_pids_set:  # or a later iterator with the same id could not start
-        signal_handling._remove_worker_pids(id(batches))
+        torch._C._remove_worker_pids(id(batches))
         batches._worker_pids_set = False
 
 

@@ -189,7 +189,7 @@ class MapPipe(MapFront[T_co], StreamSteps[T_co], StageSteps["MapPipe[Any]"], Map
         those of `BatchPlanner`.
         """
         sizes = Limits(batch_size, max_cells), Sizing(max_length, multiple_of)
-        rows = {"by": by, "weights": weights, "within": within}
+        rows: dict[str, Any] = {"by": by, "weights": weights, "within": within}
         order: dict[str, Any] = {"shuffle": shuffle, "seed": seed, "drop_last": drop_last}
         return IterPipe(sample_batches(self.step, *sizes, **rows, **order))
 

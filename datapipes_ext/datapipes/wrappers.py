@@ -47,7 +47,9 @@ def step_of(source: Any, *, sharded: bool = False) -> Step:
         )
     if is_map_style(source):
         # A pandas Series is read by position, not by its own index.
-        return datasets.Dataset(source.array if hasattr(source, "iloc") else source)
+        return datasets.Dataset(
+            getattr(source, "array", source) if hasattr(source, "iloc") else source
+        )
     if not isinstance(source, Iterable):
         raise TypeError(f"as_datapipe needs a dataset or an iterable, got {describe(source)}.")
     return iterables.Iterable(source, sharded=False)

@@ -24,7 +24,7 @@ def source(seed=0, **options):
     return dx.as_datapipe(range(next(sizes))).sample_batches(3, shuffle=True, seed=seed, **options)
 
 
-def in_step(loader, steps=12):
+def in_step(loader, steps=12, group=None):
     """Read as training does, with a collective in each step. All stop if any rank raises."""
     batches, error = iter(loader), ""
     for _ in range(steps):
@@ -32,7 +32,7 @@ def in_step(loader, steps=12):
             next(batches)
         except RuntimeError as raised:
             error = str(raised)
-        dist.all_reduce(failed := torch.tensor(len(error)))
+        dist.all_reduce(failed := torch.tensor(len(error)), group=group)
         if failed:
             return error or "the other rank raised"
     return ""
@@ -49,6 +49,16 @@ def in_turn(loader):
         dist.barrier()
     dist.all_gather_object(errors, errors[RANK])
     return "".join(errors)
+
+
+def with_one_rank_behind():
+    """Both evaluate twenty sets of one size, and rank 0 pauses in the fourth."""
+    count = next(sizes)
+    for fold in range(20):
+        for step, _ in enumerate(dx.Loader(random.Random(fold).sample(range(count), count), 3)):
+            if (fold, step) == ((3, 4) if RANK == 0 else (19, 9)):
+                dist.barrier()
+    return ""
 
 
 def after(before, loader):
@@ -128,12 +138,10 @@ FAULTS = {
     "seed of a mix": lambda: mixed(list),
     "seed of a mix of pipes": lambda: mixed(lambda rows: dx.as_datapipe(rows).sample_batches(2)),
     "planner's seed": lambda: dx.BatchPlanner(range(next(sizes)), 3, shuffle=True, seed=RANK),
-}
-FAULTS_IN_STEP = {
     "a share of the data": lambda: dx.Loader(range(2001)[RANK::2], 3),
     "documents in its own order": packed_in_its_own_order,
     "a share of the files": lambda: file_of_its_own(1000 * RANK),
-    "an epoch alone": lambda: after(list, dx.Loader(source())),
+    "its own epoch": lambda: at_epoch(RANK, dx.Loader(source())),
     "a state on one rank": lambda: after(load, dx.Loader(source())),
 }
 INNOCENT = {
@@ -148,14 +156,15 @@ INNOCENT = {
         dx.as_datapipe(range(3001)[RANK::2], sharded=True).batch(3)
     ),
     "a copy of the file": lambda: file_of_its_own(0),
-    "evaluating alone": evaluating_alone,
     "stopping at other steps": stopping_at_other_steps,
     "two at other epochs": two_at_other_epochs,
 }
 report = {
-    "faults": {name: [in_step(make()), in_turn(make())] for name, make in FAULTS.items()}
-    | {name: [in_step(make())] for name, make in FAULTS_IN_STEP.items()},
+    "faults": {name: [in_step(make())] for name, make in FAULTS.items()}
+    | {"on another group": [in_step(FAULTS["its own epoch"](), group=dist.new_group([0, 1]))]},
     "innocent": {name: [in_step(make()), in_turn(make())] for name, make in INNOCENT.items()}
+    | {"one rank is behind": [with_one_rank_behind()]}
+    | {"evaluating alone": [in_step(evaluating_alone())]}
     | {"evaluating alone first": [in_step(evaluating_alone_first())]}
     | {"one rank also reads a sample": [in_step(one_rank_also_reads_a_sample())]},
 }

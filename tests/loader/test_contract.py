@@ -15,10 +15,10 @@ from .ranks import as_rank, stored, workers_in_this_process
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:The . ranks")
 NO_LENGTH = {"filtered", "unbatch", "packed in pools", "packed stateful", "mixed streams"}
-CANNOT_SPLIT = {"zip of a stream", "batches", "shuffled batches", "data loader", "mixed pipes"}
+CANNOT_SPLIT = {"zip of a stream", "batches", "data loader"}
 INDEXED = ["table", "cells", "parquet", "map", "concat", "torch's map", "torch's steps"]
 INDEXED += ["batches", "shuffled batches", "zip", "one cycle"]
-INDEXED += ["packed", "packed parquet", "mixed tables", "mixed pipes"]
+INDEXED += ["packed", "packed parquet", "mixed tables", "mixed pipes", "torch"]
 
 
 def check_an_epoch(build, kind, count, size, ranks, workers, even, epoch, share):

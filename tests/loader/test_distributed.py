@@ -2,17 +2,12 @@
 
 import json
 import os
-import re
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import torch
-
-from ..reference import assert_same
-from ..test_examples import EXAMPLES
 
 
 def torchrun(script, *arguments, ranks=2):
@@ -25,34 +20,6 @@ def torchrun(script, *arguments, ranks=2):
     if sys.platform == "linux":
         environment["GLOO_SOCKET_IFNAME"] = "lo"
     return subprocess.run(command, capture_output=True, text=True, env=environment)
-
-
-def finish(*arguments, ranks):
-    result = torchrun(EXAMPLES / "distributed.py", *arguments, ranks=ranks)
-    assert result.returncode == 0, result.stderr
-    assert len(re.findall(r"[1-9]\d* lines read, 0 lost, 0 repeated", result.stdout)) == 2
-
-
-def crash(folder, *arguments, ranks):
-    assert torchrun(EXAMPLES / "distributed.py", folder, *arguments, ranks=ranks).returncode != 0
-    assert not (folder / "weights.pt").exists()
-    return torch.load(folder / "checkpoint.pt")["loader"]
-
-
-def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
-    whole, broken = tmp_path / "whole", tmp_path / "broken"
-    finish(whole, ranks=2)
-    state = crash(broken, "--crash-at=32", ranks=2)
-    assert state["epoch"] == 1 and state["position"] > 0
-    finish(broken, ranks=2)
-    assert_same(torch.load(broken / "weights.pt"), torch.load(whole / "weights.pt"))
-
-
-def test_a_run_goes_from_two_ranks_to_three_and_then_to_one(tmp_path):
-    crash(tmp_path, "--uneven", "--crash-at=7", ranks=2)
-    state = crash(tmp_path, "--uneven", "--crash-at=12", ranks=3)
-    assert (state["epoch"], state["world_size"], len(state["legs"])) == (0, 3, 1)
-    finish(tmp_path, "--uneven", ranks=1)
 
 
 @pytest.fixture(scope="module")

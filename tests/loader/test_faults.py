@@ -176,15 +176,62 @@ def test_a_loader_made_before_its_ranks_start():
     assert list(copy) == list(range(50)) and list(paused) == list(range(1, 50))
 
 
-def test_a_torch_without_set_vital(monkeypatch):
-    found = vars(torch)["__getattr__"]
+class Coded(Exception):
+    """Torch would rebuild this from the worker's message, which its `str` cannot show."""
 
-    def without(name):
-        return found("nothing" if name == "set_vital" else name)
+    def __str__(self):
+        return f"code {self.args[0]:d}"
 
-    monkeypatch.setitem(vars(torch), "__getattr__", without)
-    monkeypatch.delitem(vars(torch), "set_vital", raising=False)
-    assert list(loader_of(abs, 2)) == [0, 1] and not hasattr(torch, "set_vital")
+
+class Local(Coded):
+    def __reduce__(self):
+        raise TypeError("cannot be pickled")
+
+
+@pytest.mark.parametrize("kind", [Coded, Local])
+def test_an_exception_whose_str_is_particular_keeps_its_type_and_message(kind):
+    def fail(_):
+        raise kind(7)
+
+    batches = iter(loader_of(fail))
+    with pytest.raises(kind) as caught:
+        next(batches)
+    assert "code 7" in repr(caught.value.args) + "".join(getattr(caught.value, "__notes__", ()))
+    with pytest.raises(RuntimeError, match="cannot go on"):
+        next(batches)
+
+
+def test_a_forked_rank_forgets_the_workers_of_its_parent():
+    def rank():
+        inherited = id(loader._workers._batches)
+        assert list(loader) == list(range(50))
+        torch._C._set_worker_pids(inherited, (1,))  # which raises if that id is still taken
+
+    loader = loader_of(abs, persistent_workers=True)
+    list(loader)
+    (process := multiprocessing.get_context("fork").Process(target=rank)).start()
+    process.join()
+    assert process.exitcode == 0
+
+
+def test_a_worker_does_not_collect_its_parents_garbage():
+    class Cyclic:
+        def __del__(self):
+            freed.append(os.getpid())
+
+    def collect(_):
+        gc.collect()
+        return freed
+
+    freed, garbage = [], Cyclic()
+    garbage.itself = garbage
+    gc.disable()
+    try:
+        del garbage
+        assert list(loader_of(collect, 2)) == [[], []]
+    finally:
+        gc.enable()
+    assert collect(None) == [os.getpid()]
 
 
 PERSISTENT = """

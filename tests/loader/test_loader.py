@@ -13,7 +13,7 @@ import datapipes_ext as dx
 
 from ..datapipes.test_unzip import iter_pipe
 from ..reference import assert_same
-from .pipes import augment, rows, summary
+from .pipes import Stream, augment, rows, summary
 from .ranks import as_rank
 
 KINDS = ["table", "cells", "parquet", "map", "torch", "bucket"]
@@ -83,17 +83,19 @@ def test_a_state_for_something_else_is_refused(build, kind):
     loader = dx.Loader(build(kind))
     next(iter(loader))
     state = loader.state_dict()
-    others = [dx.Loader(build(kind, count=24)), dx.Loader(build(kind, size=4))]
+    others = [dx.Loader(build(kind, count=24))]
     others += [dx.Loader(build(other)) for other in KINDS if other != kind]
-    if kind in ("torch", "bucket"):
+    if kind in ("table", "cells", "bucket"):
+        others.append(dx.Loader(build(kind, size=4)))
+    if kind == "bucket":
         others.append(dx.Loader(build(kind), num_workers=2))
     for other in others:
         with pytest.raises(ValueError, match="saved with"):
             other.load_state_dict(state)
     with pytest.raises(ValueError, match="format"):
-        loader.load_state_dict(state | {"version": 3})
+        loader.load_state_dict(state | {"version": 4})
     with as_rank(0, 2):
-        if kind in ("torch", "bucket"):
+        if kind == "bucket":
             with pytest.raises(ValueError, match="world_size"):
                 loader.load_state_dict(state)
         loader.load_state_dict(state | {"position": 0})
@@ -221,3 +223,35 @@ def test_random_transforms_do_not_depend_on_the_device(simulated_gpu, build, kin
         resumed.load_state_dict(loader.state_dict())
         assert head + noise(resumed) == expected
     assert noise(dx.Loader(build(kind).to_device("cpu").map(augment))) != expected
+
+
+def test_a_pipe_is_unchanged_by_a_data_loader_that_does_not_shuffle():
+    pipe = dx.as_datapipe(range(20)).shuffle()
+    expected = list(dx.Loader(pipe))
+    assert list(DataLoader(pipe, None, shuffle=False)) == list(range(20))
+    assert list(dx.Loader(pipe)) == expected != list(range(20)) != list(pipe)
+
+
+def test_two_pipes_of_one_stream_run_one_inside_the_other():
+    stream = dx.as_datapipe(Stream(range(3)))
+    outer, inner = stream.map(str), stream.batch(2)
+    assert [(a, b) for a in outer for b in inner] == [(a, b) for a in "012" for b in ([0, 1], [2])]
+
+
+@pytest.mark.parametrize("kind", ["table", "filtered"])
+def test_telling_the_sampler_its_epoch_inside_the_loop(build, kind):
+    whole, loader = summary(dx.Loader(build(kind))), dx.Loader(build(kind))
+    for step, _ in enumerate(loader, 1):
+        loader.sampler.set_epoch(0)
+        resumed = dx.Loader(build(kind))
+        resumed.load_state_dict(loader.state_dict())
+        assert summary(resumed) == whole[step:]
+
+
+def test_a_batch_has_the_same_random_numbers_on_any_ranks(build):
+    alone, shared = summary(dx.Loader(build("table", 36))), []
+    for rank in range(3):
+        with as_rank(rank, 3):
+            shared += summary(dx.Loader(build("torch", 36)))
+    assert sorted(shared) == sorted(summary(dx.Loader(build("torch", 36))))
+    assert len({tuple(noise) for _, noise in alone}) == len(alone)

@@ -53,25 +53,14 @@ def after(steps, loader):
 class Files(Dataset):
     def __init__(self, names, folder="/data"):
         self.paths = [(f"{folder}/{name}.png", name % 3) for name in names]
-        self.cache = [None] * len(names)
+        self.seen = []
 
     def __len__(self):
         return len(self.paths)
 
     def __getitem__(self, index):
-        self.cache[index] = index
+        self.seen.append(index)
         return np.random.default_rng().random()
-
-
-class Holding(Dataset):
-    def __init__(self, rows):
-        self.rows = rows
-
-    def __len__(self):
-        return len(self.rows)
-
-    def __getitem__(self, index):
-        return index
 
 
 @dataclasses.dataclass
@@ -95,11 +84,6 @@ def shuffled(seed):
         lambda seed: [rows(40)[row] for row in shuffled(seed)],
         lambda seed: dx.Table.from_rows(rows(40)[row] for row in shuffled(seed)),
         lambda seed: TensorDataset(torch.tensor(shuffled(seed)) / 7),
-        lambda seed: Files(shuffled(seed)),
-        lambda seed: Holding([rows(40)[row] for row in shuffled(seed)]),
-        lambda seed: Holding(pandas.DataFrame(rows(40)).sample(30, random_state=seed)),
-        lambda seed: Holding(pandas.DataFrame({"id": shuffled(seed)})),
-        lambda seed: Holding(split(rows(40), seed)),
         lambda seed: [Example(Path(f"/data/{row}.png")) for row in shuffled(seed)],
         lambda seed: StackDataset(id=shuffled(seed)),
         lambda seed: pandas.Series(shuffled(seed)),
@@ -126,6 +110,9 @@ def test_the_same_data_elsewhere_or_after_use_resumes():
         loader = dx.Loader(same, 4)
         loader.load_state_dict(state)
         assert [len(batch) for batch in loader] == [1]
+    for other in (Files(range(10)), TensorDataset(torch.arange(9))):
+        with pytest.raises(ValueError, match="saved with"):
+            dx.Loader(other, 4).load_state_dict(state)
 
 
 @pytest.mark.parametrize("wrap", [dx.as_datapipe, IterableWrapper])
@@ -376,5 +363,21 @@ def test_a_dataset_with_a_state_resumes_through_it(workers, persistent, steps):
         resumed.load_state_dict(states[point])
         rest = list(resumed)
         assert view(rest) == view(whole[point + 1 :])
-        assert not rest or rest[0][0][0][1] <= 2  # nothing was read again
+        assert not rest or rest[0][0][0][1] <= (16 if workers else 1)  # the rounds under one seed
     assert view(resumed) == view(saving)
+
+
+def test_an_object_that_is_its_own_iterator_does_not_pass_for_an_empty_epoch():
+    class Once:
+        rows = iter(range(3))
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            return next(self.rows)
+
+    loader = dx.Loader(Once())
+    assert list(loader) == [0, 1, 2]
+    with pytest.raises(RuntimeError, match="only once"):
+        list(loader)

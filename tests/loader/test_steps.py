@@ -222,7 +222,7 @@ def test_a_pipe_that_cannot_resume_on_other_ranks_names_the_step():
     loader = dx.Loader(pipe.join_sequences(attention="positions"))
     next(iter(loader))
     state = loader.state_dict()
-    message = r"pack_sequences\(4, 1\) cannot seek.*before its cycle"
+    message = r"pack_sequences\(4, 1\) is a stream.*no filter"
     with as_rank(0, 2), pytest.raises(ValueError, match=message):
         dx.Loader(pipe.join_sequences(attention="positions")).load_state_dict(state)
 

@@ -80,3 +80,20 @@ def test_each_batch_has_random_numbers_of_its_own():
     lagged = np.corrcoef(np.hstack([numbers[1:], numbers[:-1]]).T) - np.eye(6)
     assert abs(lagged).max() < 0.15
     assert np.array_equal(list(dx.Loader(pipe)), numbers)
+
+
+@pytest.mark.parametrize("when", ["in the pipe", "while they are put back"])
+def test_ctrl_c_leaves_the_generators_as_they_were(when, monkeypatch):
+    def interrupt(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    def states():
+        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+
+    before = states()
+    if when != "in the pipe":
+        monkeypatch.setattr(random, "setstate", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        list(dx.Loader(dx.as_datapipe([1]).map(interrupt if when == "in the pipe" else str)))
+    assert states() == before

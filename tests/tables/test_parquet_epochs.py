@@ -241,3 +241,15 @@ def test_a_file_of_much_larger_rows_stays_within_a_few_buffers(tmp_path):
         items = pa.ListArray.from_arrays(np.arange(rows + 1) * length, np.zeros(rows * length))
         pq.write_table(pa.table({"x": items}), tmp_path / name)
     assert peak_bytes(dx.read_parquet(tmp_path, 100, buffer_bytes=1 << 20)) < 6 << 20
+
+
+def test_shuffled_files_that_are_zipped_match_or_raise(tmp_path):
+    def shuffled(name, seed=0, **columns):
+        path = write(tmp_path / name, pa.table({"id": range(300), **columns}), row_group_size=20)
+        return dx.read_parquet(path, 8, shuffle=True, seed=seed, buffer_bytes=2000)
+
+    shares, _ = read_run(shuffled("a").zip(shuffled("b")), None, 2, 2)
+    assert all(a["id"].equal(b["id"]) for share in shares for a, b in share)
+    with pytest.raises(ValueError, match="rows that do not belong together"):
+        shuffled("a").zip(shuffled("c", features=[[1.0] * 9] * 300))
+    assert len(shuffled("a").zip(shuffled("c", 1, features=[[1.0] * 9] * 300))) == 38

@@ -13,7 +13,7 @@ _BRIEF.maxlist = 64
 
 
 def by_source(found: RowNumbers) -> dict[Any, list[int]]:
-    rows = collections.defaultdict(list)
+    rows: dict[Any, list[int]] = collections.defaultdict(list)
     for source, numbers in found:
         rows[source] += numbers
     return dict(rows)

@@ -64,7 +64,7 @@ class Ranges:
         if len(self.pairs) == 1 and not self.pairs[0][0]:
             return positions
         positions, (before, shifts) = as_array(positions), self._shifts
-        return positions + shifts[before.searchsorted(positions, "right") - 1]  # type: ignore[no-any-return]
+        return positions + shifts[before.searchsorted(positions, "right") - 1]
 
     def select(self, positions: "Ranges") -> "Ranges":
         """The numbers at these ranges of positions."""

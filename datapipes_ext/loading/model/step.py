@@ -73,7 +73,7 @@ class Reader(NamedTuple):
     pass_: Pass
     shard: Shard
     clock: Clock
-    first_rows: list[list[str]] | None = None  # gets digests of how each iterable begins
+    first_rows: dict[str, Any] | None = None  # gets digests of how each iterable begins its pass
 
     @classmethod
     def alone(cls, step: "Step") -> "Reader":
@@ -113,13 +113,13 @@ class Step:
         self.inputs = inputs
         self.token = object()  # the same in a copy
         # What follows from the inputs, unless a step says otherwise.
-        self.indexed = all(each.indexed for each in inputs)
-        self.shards = all(each.shards for each in inputs)  # each reader gets items of its own
-        self.endless = any(each.endless for each in inputs)
+        self.indexed: bool = all(each.indexed for each in inputs)
+        self.shards: bool = all(each.shards for each in inputs)  # each reader gets its own items
+        self.endless: bool = any(each.endless for each in inputs)
         kept = inputs if self.keeps_items else ()
-        self.defers = any(each.defers for each in kept)  # an item may be a `DeferredBatch`
-        self.batched = bool(kept) and all(each.batched for each in kept)
-        self.drop_last = bool(kept) and all(each.drop_last for each in kept)
+        self.defers: bool = any(each.defers for each in kept)  # an item may be a `DeferredBatch`
+        self.batched: bool = bool(kept) and all(each.batched for each in kept)
+        self.drop_last: bool = bool(kept) and all(each.drop_last for each in kept)
 
     @property
     def source(self) -> "Step":

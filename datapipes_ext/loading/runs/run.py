@@ -170,14 +170,13 @@ class Run:
                     item = step.apply(item, rows, number)
             return gathered(item) if gathers else item
 
-        seeds = stage is not None and self._seeds_user_code
+        salt = stage if self._seeds_user_code else None
         try:
             for number in numbers:
-                item = (
-                    seeded(self._seed(worker, number) ^ stage, make, number)
-                    if seeds
-                    else make(number)
-                )  # type: ignore[operator]
+                if salt is None:
+                    item = make(number)
+                else:
+                    item = seeded(self._seed(worker, number) ^ salt, make, number)
                 if item is _END:
                     return
                 yield item

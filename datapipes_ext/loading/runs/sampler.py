@@ -75,7 +75,12 @@ class BatchPlanner(Sampler[list[int]]):
                 "bucket_by_size."
             )
         sizes = Limits(batch_size, max_cells), Sizing(max_length, multiple_of)
-        rows = {"by": by, "weights": weights, "within": within, "fetches": Positions(source)}
+        rows: dict[str, Any] = {
+            "by": by,
+            "weights": weights,
+            "within": within,
+            "fetches": Positions(source),
+        }
         order: dict[str, Any] = {"shuffle": shuffle, "seed": seed, "drop_last": drop_last}
         batches = sample_batches(Dataset(source), *sizes, **rows, **order)
         self._progress = Progress(Map(batches, list, is_ours=True))

@@ -40,7 +40,7 @@ class StreamRun(Run):
             self.restart = {
                 "rank": self.shard.rank,
                 "next": 0,
-                "first_rows": [],
+                "first_rows": {},
                 "workers": workers,
             }
         self._before = self._saved = self.restart
@@ -95,8 +95,8 @@ class StreamRun(Run):
         saved, reader = self._saved["workers"][worker], self._reader(self.shard.rank, worker)
         position, notes = copy.deepcopy(saved["point"]), self._notes
         reader.clock.step = saved["at"]
-        if notes is not None and not worker and not saved["at"]:
-            reader = reader._replace(first_rows=[])
+        if notes is not None and not worker:
+            reader = reader._replace(first_rows={})
         items = self._items(reader, position)
         if notes is None:
             self._live = position
@@ -117,12 +117,13 @@ class StreamRun(Run):
 
     def _noted(self, items: Iterator[Any], reader: Reader, position: Position) -> Iterator[Any]:
         assert self._notes is not None
-        known: list[Any] = []
+        saved = self._saved["first_rows"]
+        known: dict[str, Any] = {}
         for item in items:
             grown = None
             if reader.first_rows and reader.first_rows != known:
                 grown = known = reader.first_rows.copy()
-                if not all(map(begin_alike, self._saved["first_rows"], known)):
+                if not all(begin_alike(saved[key], known[key]) for key in saved.keys() & known):
                     raise ValueError(_OTHER_ROWS)
             point = restart_point(position) if self._has_points else None
             self._notes.append((reader.shard.worker, point, grown))
@@ -192,7 +193,8 @@ class StreamRun(Run):
         workers[worker] = workers[worker] | {"given": given}
         workers[worker] |= {} if point is None else {"at": given, "point": point}
         self.restart = self.restart | {"workers": workers, "next": (worker + 1) % len(workers)}
-        self.restart |= {} if first_rows is None else {"first_rows": first_rows}
+        if first_rows is not None:
+            self.restart["first_rows"] = self.restart["first_rows"] | first_rows
 
     def state(self, position: int) -> dict[str, Any]:
         if self._live is None:
@@ -206,7 +208,7 @@ _OTHER_ROWS = (
     "A wrapped iterable now begins this epoch with other rows than when the state was saved, so "
     "replaying it would repeat and lose rows. Let its order follow from a set_epoch method, or "
     "from the global generators. If only a random transform differs, set "
-    'state["restart"]["first_rows"] to [].'
+    'state["restart"]["first_rows"] to {}.'
 )
 
 

@@ -37,27 +37,26 @@ def digest(value: Any) -> str:
     return f"{zlib.crc32(ascii(value).encode()):0{_DIGITS}x}"
 
 
-def noting_first(rows: Iterator[Any], notes: list[list[str]]) -> Iterator[Any]:
-    """The first few `rows`. An entry of `notes` gets, for each field, the digests of all so far."""
-    entry = None
+def noting_first(
+    rows: Iterator[Any], notes: dict[str, Any], key: str, number: int
+) -> Iterator[Any]:
+    """The first few `rows` of a pass. Its entry gets, for each field, the digests of all so far."""
+    known: list[str] = []
     for row in itertools.islice(rows, _FIRST_ROWS):
         fields = outline(row)
         digests = [*map(digest, fields if isinstance(row, dict | tuple) else [fields])]
-        if entry is None:
-            entry = len(notes)
-            notes.append(digests)
-        else:
-            notes[entry] = [*map(operator.add, notes[entry], digests)]
+        known = [*map(operator.add, known, digests)] if known else digests
+        notes[key] = [number, *known]
         yield row
 
 
-def begin_alike(saved: list[str], now: list[str]) -> bool:
-    """Whether two entries of `noting_first` are of rows in one order.
+def begin_alike(saved: list[Any], now: list[Any]) -> bool:
+    """Whether two entries of `noting_first` are of rows in one order, or of other passes.
 
     A random transform may change some fields, so one that agrees is enough. But a field that is
     the same in every row, such as a source's name, would agree in any order.
     """
-    pairs = list(zip(saved, now, strict=False))
+    pairs = list(zip(saved[1:], now[1:], strict=False)) if saved[0] == now[0] else []
     telling = [(old, new) for old, new in pairs if old.replace(old[:_DIGITS], "")] or pairs
     return not pairs or any(old.startswith(new) or new.startswith(old) for old, new in telling)
 

@@ -86,7 +86,8 @@ class Iterable(Step):
             data.load_state_dict({})  # or it would start there whenever this epoch is read again
         position.update({"state": data.state_dict} if self.has_state else {"holds": True})
         if reader.first_rows is not None and saved is None:
-            yield from fingerprints.noting_first(rows, reader.first_rows)
+            key, number = str(reader.pass_.salts[self.token]), reader.pass_.number
+            yield from fingerprints.noting_first(rows, reader.first_rows, key, number)
         yield from rows
         position.clear()
         position["ended"] = True

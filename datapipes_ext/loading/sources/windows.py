@@ -109,7 +109,8 @@ class Windows:
     def from_place(self, place: int) -> Iterator[Window]:
         """The window that holds this place, and all that follow it."""
         for at in range(bisect.bisect_right(self._bounds, place) - 1, len(self._readers)):
-            yield from self._of_reader(self._readers[at], *self._bounds[at : at + 2], place)
+            first, end = self._bounds[at : at + 2]
+            yield from self._of_reader(self._readers[at], first, end, place)
 
     def _of_reader(self, reader: int, first: int, end: int, place: int) -> Iterator[Window]:
         parts = self._line.cut(first, end)

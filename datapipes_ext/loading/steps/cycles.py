@@ -168,8 +168,6 @@ def stream_passes(
         own = reader.in_pass(number)
         if rotates:
             own = own._replace(shard=reader.shard.numbered(reader.shard.number + count))
-        if count:
-            own = own._replace(first_rows=None)
         position.update(passes=count, input=saved)
         yield _stream_pass(source, own, position)
         saved = {}

@@ -135,21 +135,20 @@ class ShardingFilter(Step):
         shard, whole = reader.shard, reader.whole().in_chunks()
         size, seen = _ROUNDS_PER_SEED * shard.total, position.get("seen", 0)
         inner = restart_point(of_input(position)) or {}
-        items, skip = self.source.read(whole, inner), position.get("given", 0)
-        position["given"] = skip
-        while True:
+        items, skip = self.source.read(whole, inner), position.setdefault("given", 0)
+        found = size
+        while found == size:
             whole.clock.step = seen
             found, own = self.read_round(reader, seen, _own_items, items, size, shard.number)
+            seen, point = seen + found, restart_point(inner)
             if found < size:
-                _refuse_a_share(seen + found, self.source.count(whole), reader)
-            for item in own[skip:]:
+                _refuse_a_share(seen, self.source.count(whole), reader)
+            for number, item in enumerate(own[skip:], skip + 1):
                 position["given"] += 1
+                if number == len(own) and point is not None:
+                    position.update(seen=seen, input=point, given=0)
                 yield item
-            skip, seen = max(skip - len(own), 0), seen + found
-            if found < size:
-                return
-            if (point := restart_point(inner)) is not None:
-                position.update(seen=seen, input=point, given=skip)
+            skip = max(skip - len(own), 0)
 
     def read_round(self, reader: Reader, seen: int, read: Callable[..., Any], *given: Any) -> Any:
         return reader.seeded(("sharding_filter", seen), read, *given)

@@ -14,11 +14,11 @@ from ...batching.planner import Limits, Plan, Planner
 from ...batching.sizing import SizeRule, Sizing
 from ...checks import check_count, check_seed
 from ...collate.inputs.forms import Samples
-from ...collate.sizes import By, Extents, as_extents, check_names, measure_rows, names_in
+from ...collate.sizes import By, Extents, as_extents, measure_rows, names_in
 from ...containers.dtypes import Array
 from ...containers.ragged import Ragged
 from ...containers.runs import expand, offsets_of
-from ...errors import describe
+from ...errors import describe, listed, quote
 from ...tree import records
 from ..model.index import Index, halved
 from ..model.orders import Order
@@ -35,6 +35,7 @@ def sample_batches(
     source: Step,
     limits: Limits,
     sizing: Sizing,
+    /,
     *,
     by: By,
     weights: Any,
@@ -55,7 +56,8 @@ def sample_batches(
     measures = by is not None or limits.max_cells is not None
     draws = None
     if weights is not None or within is not None:
-        draws = Draws(len(source), _column(source, weights), _column(source, within))
+        columns = _column(source, "weights", weights), _column(source, "within", within)
+        draws = Draws(len(source), *columns)
     elif limits.batch_size and not measures:
         order = Shuffle(rows, seed=seed) if shuffle else rows
         defers = store_behind(rows) is not None
@@ -69,13 +71,18 @@ def sample_batches(
     )
 
 
-def _column(source: Step, given: Any) -> Any:
+def _column(source: Step, option: str, given: Any) -> Any:
     """The values of the column that an option names, or else the option itself."""
     if not isinstance(given, str):
         return given
-    if (store := store_behind(source)) is None:
+    store = store_behind(source)
+    if not len(source):
+        return []
+    names = records.fields(source.get(0)) if store is None else store.columns
+    if given not in names:
+        raise ValueError(f"{option} names {quote(given)}, but the columns are {listed(names)}.")
+    if store is None:
         return [records.fields(row)[given] for row in rows_in_order(source)]
-    check_names([given], store.columns)
     column = store.select([given]).defer(np.arange(len(store))).columns()[given]
     return column.tolist() if isinstance(column, Ragged) else column
 

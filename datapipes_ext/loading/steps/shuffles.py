@@ -44,6 +44,7 @@ class Shuffle(Order):
         return Picked(source, size, functools.partial(self._picker, pass_, size))
 
     def _picker(self, pass_: Pass, size: int) -> Callable[[Items], Items]:
+        order: Callable[[Items], Items]
         if self.seed is not None:
             order = Permutation(size, seed_from(self.seed, pass_.seed, pass_.number)).take
         else:
