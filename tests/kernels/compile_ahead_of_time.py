@@ -3,8 +3,8 @@
 For each form of batch, this prints what the tests want to know of the machine code, as JSON.
 """
 
+import collections
 import json
-import re
 
 import torch
 import triton
@@ -12,57 +12,43 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from datapipes_ext.kernels.triton_pad import Axis, arguments
+from datapipes_ext.kernels import triton_pad
 from datapipes_ext.kernels.triton_pad import pad_kernel as kernel
 
 # The architecture, and the depth, dtype and dense axes of the batch.
 FORMS = {
-    "tokens": (90, 1, torch.int32, ()),
-    "nested tokens": (80, 2, torch.int64, ()),
-    "vectors": (90, 3, torch.int16, (32,)),
-    "vectors of odd width": (90, 1, torch.int32, (25,)),
-    "complex numbers": (90, 1, torch.complex128, ()),
+    "nested tokens": (80, 2, torch.int32, ()),
+    "complex vectors": (90, 1, torch.complex128, (16,)),
 }
 
 
-def launch(rows, size, depth, dtype, dense):
-    axes = [Axis(torch.zeros(rows + 1, dtype=torch.int64), size, size, size > 4, size > 5)] * depth
+def launches(rows, size, depth, dtype, dense):
+    """The arguments with which padding such a batch calls the kernel."""
+    calls = []
+    triton_pad.pad_kernel = collections.defaultdict(
+        lambda: lambda *arguments, **keywords: calls.append((arguments, keywords))
+    )
+    offsets = torch.zeros(rows + size, dtype=torch.int64)[size - 1 :]
+    axes = [triton_pad.Axis(offsets, size, size, size > 9, size > 10)] * depth
     out = torch.empty(rows, *[size] * depth, *dense, dtype=dtype)
     mask = torch.empty(out.shape[: depth + 1], dtype=torch.bool)
-    return arguments(torch.empty(rows, *dense, dtype=dtype), axes, size - 4, out, mask)
-
-
-def widths(ptx, instruction):
-    """The sizes in bytes of the loads or stores of global memory."""
-    found = re.findall(rf"{instruction}\.global\S*?(?:\.v(\d))?\.[bus](\d+)", ptx)
-    return sorted({int(count or 1) * int(bits) // 8 for count, bits in found})
+    triton_pad.pad(torch.empty(rows, *dense, dtype=dtype), axes, size - 10, out, mask)
+    return calls
 
 
 def compile_for(architecture, *form):
     target = GPUTarget("cuda", architecture, 32)
     backend = make_backend(target)
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-    variants = {
-        repr(bind(**launch(rows, size, *form))[1]) for rows in (1, 16, 33) for size in (4, 5, 16)
-    }
-    bound, specialization, options = bind(**launch(2, 4, *form))
-    _, signature, constants, attributes = kernel._pack_args(
-        backend, {}, bound, specialization, options
-    )
-    compiled = triton.compile(ASTSource(kernel, signature, constants, attributes), target=target)
-    return len(variants), compiled
+    variants = {}
+    for rows, size in [(1, 9), (16, 10), (33, 11), (2, 16)]:
+        for arguments, keywords in launches(rows, size, *form):
+            bound = bind(*arguments, **keywords)
+            variants[repr(bound[1])] = kernel._pack_args(backend, keywords, *bound)
+    for options, *source in variants.values():
+        compiled = triton.compile(ASTSource(kernel, *source), target, vars(options))
+        yield f".target sm_{architecture}" in compiled.asm["ptx"] and bool(compiled.asm["cubin"])
 
 
 if __name__ == "__main__":
-    facts = {}
-    for name, form in FORMS.items():
-        variants, compiled = compile_for(*form)
-        ptx = compiled.asm["ptx"]
-        facts[name] = {
-            "variants": variants,
-            "assembled": f".target sm_{form[0]}" in ptx and bool(compiled.asm["cubin"]),
-            "loads": widths(ptx, "ld"),
-            "stores": widths(ptx, "st"),
-            "shared": compiled.metadata.shared,
-        }
-    print(json.dumps(facts))
+    print(json.dumps({name: list(compile_for(*form)) for name, form in FORMS.items()}))

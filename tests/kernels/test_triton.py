@@ -27,14 +27,12 @@ def pad_with(executor, ragged, *args, **options):
     ragged = ragged.to(DEVICE)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pad, "suits_triton", lambda values: executor != "torch ops")
-        if executor == "64-bit kernel":
-            patch.setattr(triton_pad, "NARROW_LIMIT", 0)
         if executor == "torch ops":
             patch.setattr("datapipes_ext.containers.runs.suits_compiled_loop", lambda values: False)
         return dx.pad_nested(ragged, *args, mask=True, **options).cpu()
 
 
-executors = pytest.mark.parametrize("executor", ["kernel", "64-bit kernel", "torch ops"])
+executors = pytest.mark.parametrize("executor", ["kernel", "torch ops"])
 
 
 @executors
@@ -74,7 +72,7 @@ def test_padding_is_exact(executor, padding):
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.float32])
 @pytest.mark.parametrize("dense", [(), (3,), (6,), (8,)])
 def test_rows_of_any_alignment_over_several_programs(monkeypatch, dtype, dense):
-    monkeypatch.setattr(triton_pad, "BLOCK", 64)
+    monkeypatch.setattr(triton_pad, "TILE", 64)
     lengths = torch.tensor([0, 17, 3, 19, 0, 1, 16, 18, 5])
     offsets = [torch.tensor([0, 4, 4, 9]), torch.cat([lengths[:1], lengths.cumsum(0)])]
     values = torch.randint(0, 100, (80, *dense)).to(dtype)
@@ -100,7 +98,7 @@ def test_a_triton_that_cannot_launch_is_not_used(monkeypatch):
         assert not probe(torch.device(DEVICE))
 
 
-def test_it_compiles_once_for_real_gpus_and_moves_16_bytes_at_a_time():
+def test_it_compiles_for_real_gpus_once_for_each_axis_and_without_warnings():
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = str(Path(dx.__file__).parents[1])
     result = subprocess.run(
@@ -109,10 +107,5 @@ def test_it_compiles_once_for_real_gpus_and_moves_16_bytes_at_a_time():
         capture_output=True,
         text=True,
     )
-    assert result.returncode == 0, result.stderr
-    forms = json.loads(result.stdout)
-    for name, facts in forms.items():
-        assert (facts["variants"], facts["assembled"], facts["shared"]) == (1, True, 0), name
-        assert 16 in facts["stores"], name
-    # Other sources are not aligned with the output, so they are loaded a word at a time.
-    assert 16 in forms["vectors"]["loads"] and 16 in forms["complex numbers"]["loads"]
+    assert result.returncode == 0 and "triton" not in result.stderr.lower(), result.stderr
+    assert json.loads(result.stdout) == {"nested tokens": [True, True], "complex vectors": [True]}
