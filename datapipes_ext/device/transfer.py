@@ -1,111 +1,100 @@
 """Moving one batch."""
 
-from typing import Any
+import collections
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..checks import refuse_forked_cuda
 from ..tree.walk import leaves, map_leaves
-from . import cuda, layout
-from .target import Target, is_movable
+from .layout import is_plain
+from .target import Target
 
-# From these sizes on, a tensor gets a copy and an allocation of its own.
-_LARGE = 4 << 20
-_LARGE_IF_PINNED = 64 << 10
+# A copy to a GPU has a fixed cost, which is worth sharing among so many tensors below this size.
+_FEWEST_BUNDLED = 8
+_SMALL = 32 << 10
+# Vector loads, and the kernels that Triton and Inductor specialise, want aligned addresses.
+_ALIGNMENT = 16
 
 
 def move_batch(batch: Any, target: Target) -> Any:
     """Move `batch` on the current stream."""
     if target.device.type != "cuda":
         return map_leaves(target.move, batch)
-    device = cuda.resolve(target.device)
-    with torch.cuda.device(device):
-        upload = Upload(batch, target, device, stage_large=False)
-        upload.gather()
-        upload.start()
-        stream = torch.cuda.current_stream()
-        if stream != torch.cuda.default_stream():
-            # This caller will hand the batch over with record_stream, which needs allocations.
-            upload.separate()
-        if not target.non_blocking and upload.allocations:
-            stream.synchronize()
-    return upload.rebuild()
+    refuse_forked_cuda(target.device)
+    found = leaves(batch)
+    if len(found) < _FEWEST_BUNDLED:
+        return map_leaves(target.move, batch)
+    copies: dict[int, Tensor] = {}
+    with torch.cuda.device(target.device):
+        held = [*bundles(found, target)]  # so that the ids of their parts stay theirs
+    for bundle in held:
+        bundle.gather()
+        bundle.send(target, copies)
+    return with_copies(batch, copies, target)
 
 
-class Upload:
-    """The way of a batch to a GPU, in steps: plan, `gather`, `start` and `rebuild`.
+def with_copies(batch: Any, copies: dict[int, Tensor], target: Target) -> Any:
+    """The batch with `copies`, by id, for its leaves. The others move on the current stream."""
+    find, move = copies.get, target.move
+    return map_leaves(lambda leaf: move(leaf) if (copy := find(id(leaf))) is None else copy, batch)
 
-    All steps but `gather` and `rebuild` need `device` to be the current GPU.
 
-    Args:
-        stage_large: gather large tensors into pinned memory too. That costs memory, but CUDA
-            makes the host wait for a copy from anywhere else.
+class Bundle(NamedTuple):
+    """Tensors that travel as one, joined along their first axis in pinned memory.
+
+    Make one with the target GPU current, or pinning may create a context on GPU 0.
     """
 
-    def __init__(
-        self, batch: Any, target: Target, device: torch.device, *, stage_large: bool
-    ) -> None:
-        self.batch, self.target, self.device = batch, target, device
-        self.containers: list[Any] = []
-        self._leaves = leaves(batch, self.containers)  # held, so that their ids stay theirs
-        plain = [*filter(layout.fits_in_buffer, self._leaves)]
-        self.has_other_leaves = len(plain) < len(self._leaves) and any(
-            is_movable(leaf) and not layout.fits_in_buffer(leaf) for leaf in self._leaves
-        )
-        self.direct: list[Tensor] = []
-        self.allocations: list[Tensor] = []  # the device memory that the copies lie in
-        self._copies: dict[int, Tensor] = {}  # by the id of the original
-        small: list[Tensor] = []
-        groups = [small]
-        for tensor in plain:
-            if tensor.nbytes < _LARGE_IF_PINNED:
-                small.append(tensor)
-            elif tensor.is_pinned() or (tensor.nbytes >= _LARGE and not stage_large):
-                self.direct.append(tensor)
-            elif tensor.nbytes < _LARGE:
-                small.append(tensor)
-            else:
-                groups.append([tensor])
-        self._staged = [self._stage(group) for group in groups if group]
+    parts: list[Tensor]
+    sizes: list[int]
+    pinned: Tensor
 
-    def _stage(self, tensors: list[Tensor]) -> tuple[Tensor, layout.Layout, list[Tensor]]:
-        target = self.target
-        plan = layout.lay_out(
-            tensors,
-            [*map(target.dtype_for, tensors)] if target.dtype else None,
-            [*map(target.format_for, tensors)] if target.memory_format else None,
-        )
-        return cuda.pinned_buffer(plan.nbytes), plan, tensors
-
-    @property
-    def staged_bytes(self) -> int:
-        return sum(plan.nbytes for _, plan, _ in self._staged)
+    @classmethod
+    def of_one(cls, tensor: Tensor) -> "Bundle":
+        return cls([tensor], [len(tensor)], torch.empty_like(tensor, pin_memory=True))
 
     def gather(self) -> None:
-        """Fill the pinned buffers. This makes no CUDA call, so any thread may do it."""
-        for staged in self._staged:
-            layout.write(*staged)
+        """Fill the pinned memory. This makes no CUDA call, so any thread may do it."""
+        torch.cat(self.parts, out=self.pinned)
 
-    def start(self) -> None:
-        """Queue the copies on the current stream."""
-        # A pinned buffer is used once. Torch does not hand it out again until its copy has ended.
-        for buffer, plan, tensors in self._staged:
-            self.allocations.append(buffer.to(self.device, non_blocking=True))
-            copies = layout.read(self.allocations[-1], plan)
-            self._copies.update(zip(map(id, tensors), copies, strict=True))
-        for tensor in self.direct:
-            self.allocations.append(self.target.move_tensor(tensor))
-            self._copies[id(tensor)] = self.allocations[-1]
+    def send(self, target: Target, copies: dict[int, Tensor]) -> Tensor:
+        """Copy on the current stream, add the parts to `copies`, and return their allocation."""
+        # Torch does not hand the pinned memory out again until its copy has ended.
+        whole = target.move_tensor(self.pinned)
+        # After a plain split, an edit to one part would break backward through another.
+        pieces = whole.unsafe_split_with_sizes(self.sizes)
+        copies.update(zip(map(id, self.parts), pieces, strict=True))
+        return whole
 
-    def separate(self) -> None:
-        """Give each copy an allocation of its own."""
-        for _, _, tensors in self._staged:
-            for key in map(id, tensors):
-                self._copies[key] = self._copies[key].clone()
 
-    def rebuild(self) -> Any:
-        """The batch with the copies in it. Its other leaves move on the current stream."""
-        find, move = self._copies.get, self.target.move
-        return map_leaves(
-            lambda leaf: move(leaf) if (copy := find(id(leaf))) is None else copy, self.batch
-        )
+def bundles(found: list[Any], target: Target) -> Iterator[Bundle]:
+    """Bundle the small tensors among these leaves that differ only in their first size."""
+    alike = collections.defaultdict(list)
+    for leaf in found:
+        if is_plain(leaf) and leaf.nbytes < _SMALL and leaf.is_contiguous() and leaf.ndim:
+            alike[leaf.dtype, leaf.shape[1:]].append(leaf)
+    for (dtype, row), parts in alike.items():
+        if len(parts) < _FEWEST_BUNDLED:
+            continue
+        row_bytes = math.prod(row) * target.dtype_for(parts[0]).itemsize
+        if row_bytes % _ALIGNMENT:
+            parts = _with_gaps(parts, _ALIGNMENT // math.gcd(_ALIGNMENT, row_bytes))
+        sizes = [part.shape[0] for part in parts]
+        pinned = torch.empty(sum(sizes), *row, dtype=dtype, device="cpu", pin_memory=True)
+        yield Bundle(parts, sizes, pinned)
+
+
+def _with_gaps(tensors: list[Tensor], multiple: int) -> list[Tensor]:
+    """The tensors, with spare rows between them so that each starts at a multiple of rows."""
+    parts, gaps = [], {}
+    for tensor in tensors:
+        parts.append(tensor)
+        if rows := -tensor.shape[0] % multiple:
+            if rows not in gaps:
+                gaps[rows] = tensor.new_zeros(rows, *tensor.shape[1:])
+            parts.append(gaps[rows])
+    return parts

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..containers.container import Container
+from ..containers.dtypes import Array
 from ..containers.runs import host_words
 from . import layout
 
@@ -39,7 +40,7 @@ class _Packer(pickle.Pickler):
         self.tensors: list[Tensor] = []
 
     def reducer_override(self, obj: Any) -> Any:
-        if layout.fits_in_buffer(obj):
+        if layout.is_plain(obj):
             self.tensors.append(obj)
             return _tensor_number, (len(self.tensors) - 1,)
         if isinstance(obj, Container):  # its own pickling would copy and check it
@@ -66,7 +67,7 @@ def pack(batch: Any) -> Parcel:
     if plan.nbytes >= _SHARED_FROM:
         return Parcel(file.getvalue(), plan, _share(plan, packer.tensors))
     buffer = bytearray(plan.nbytes)
-    layout.write(_as_tensor(buffer), plan, packer.tensors)
+    layout.write(buffer, plan.slots, packer.tensors)
     return Parcel(file.getvalue(), plan, buffer)
 
 
@@ -80,24 +81,18 @@ def _share(plan: layout.Layout, tensors: list[Tensor]) -> Tensor:
         # Writing to the file spares the fault for each page that a copy into its mapping takes.
         if has_file and tensor.nbytes >= _SHARED_FROM and tensor.is_contiguous():
             with open(storage._get_shared_fd(), "wb", closefd=False) as file:
-                file.seek(slot[-1] * tensor.itemsize)
+                file.seek(slot[2])
                 file.write(host_words(tensor).data)
         else:
             slots.append(slot)
             others.append(tensor)
-    layout.write(buffer, plan._replace(slots=slots, stacks=()), others)
+    layout.write(buffer.numpy(), slots, others)
     return buffer
 
 
 def unpack(parcel: Parcel) -> Any:
-    buffer = _as_tensor(parcel.buffer)
-    if isinstance(parcel.buffer, Tensor):
-        if len(_shared_alive) < _MOST_SHARED:
-            storage = buffer.untyped_storage()
-            _shared_alive[id(storage)] = storage
-        else:
-            buffer = buffer.clone()
-    tensors = layout.read(buffer, parcel.layout)
+    buffer = _kept(parcel.buffer) if isinstance(parcel.buffer, Tensor) else parcel.buffer
+    tensors = layout.read(buffer, parcel.layout.slots)
     if parcel.layout.nbytes >= _COPIED_OUT_FROM:
         # Each tensor keeps the whole buffer alive, which labels must not do to their images.
         small = max(tensor.nbytes for tensor in tensors) // 8
@@ -105,5 +100,9 @@ def unpack(parcel: Parcel) -> Any:
     return _Unpacker(parcel.skeleton, tensors).load()
 
 
-def _as_tensor(buffer: bytearray | Tensor) -> Tensor:
-    return buffer if isinstance(buffer, Tensor) else torch.frombuffer(buffer, dtype=torch.uint8)
+def _kept(shared: Tensor) -> Array:
+    if len(_shared_alive) >= _MOST_SHARED:
+        return shared.clone().numpy()
+    storage = shared.untyped_storage()
+    _shared_alive[id(storage)] = storage
+    return shared.numpy()

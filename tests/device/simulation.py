@@ -7,11 +7,11 @@ order that CUDA does not promise is a fault, whether or not it would have been l
 
 Where each rule comes from:
 
-- A blocking copy waits for its stream, and another reads its source when the stream gets there
-  (`Copy.cu`). One from pageable memory may wait too (CUDA's "API synchronization behavior").
+- A blocking copy waits for its stream, and another reads a pinned source when the stream gets there
+  (`Copy.cu`). One from pageable memory has read its source when it returns, and may have waited for
+  its stream or not (CUDA's "API synchronization behavior"; on an H100 it waits past about 2 MB).
 - Freed memory is reused at once on the stream that allocated it, unless it was recorded for
-  another (`CUDACachingAllocator.cpp`). Recording anything but a whole allocation is ignored there,
-  and raises in `CUDAMallocAsyncAllocator.cpp`.
+  another (`CUDACachingAllocator.cpp`).
 - Pinning uses the current GPU if none has a context yet (`CachingHostAllocator.cpp`), and leaving
   `torch.cuda.stream` selects the GPU that was current before (`torch/cuda/__init__.py`).
 - By default, CUDA calls on any thread can break a graph capture (`torch/cuda/graphs.py`).
@@ -31,12 +31,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from datapipes_ext.containers.runs import host_words
-from datapipes_ext.device import cuda, layout
+from datapipes_ext.device import lookahead
 
 UNFINISHED = "a tensor is read before the work that writes it is sure to have ended"
 REUSED = "memory is freed for reuse while another stream may be reading it"
 OVERWRITTEN = "pinned memory is changed before its copy is sure to have ended"
-NOT_AN_ALLOCATION = "record_stream is called on a part of an allocation"
 OTHER_THREAD = "another thread makes a CUDA call, which could break a graph capture"
 
 # The host needs the result of these, or its size.
@@ -131,18 +130,17 @@ class SimulatedCuda(TorchFunctionMode):
         }.items():
             self.patch.setattr(torch.cuda, name, stand_in)
         self.patch.setattr(Tensor, "record_stream", lambda *given: self._record(*given))
-        self.patch.setattr(layout, "read", self._marking_cuts(layout.read))
         if importlib.util.find_spec("triton"):
             from datapipes_ext.kernels import triton_pad
 
             self.patch.setattr(triton_pad, "pad", self._as_kernel(triton_pad.pad))
-        cuda.copy_stream.cache_clear()
+        lookahead.copy_stream.cache_clear()
         return super().__enter__()
 
     def __exit__(self, *error):
         super().__exit__(*error)
         self.patch.undo()
-        cuda.copy_stream.cache_clear()
+        lookahead.copy_stream.cache_clear()
         self.host_learns(Clock({stream: count for (stream, count), _, _ in self.copying}))
 
     def obeys(self, call):
@@ -218,16 +216,6 @@ class SimulatedCuda(TorchFunctionMode):
         tensor.untyped_storage().pinned = self.obeys("pin_memory")
         return tensor
 
-    def _marking_cuts(self, read):
-        def marked(buffer, plan):
-            with torch._C.DisableTorchFunction():
-                tensors = read(buffer, plan)
-                for storage in map(Tensor.untyped_storage, tensors if _allocation(buffer) else ()):
-                    storage.allocation, storage.is_cut = _allocation(buffer), True
-            return tensors
-
-        return marked
-
     def _as_kernel(self, kernel):
         def launched(*arguments):
             with torch._C.DisableTorchFunction():
@@ -260,9 +248,7 @@ class SimulatedCuda(TorchFunctionMode):
         return getter(tensor)
 
     def _record(self, tensor, stream):
-        if hasattr(tensor.untyped_storage(), "is_cut"):
-            self.faults.add(NOT_AN_ALLOCATION)
-        elif self.obeys("record_stream"):
+        if self.obeys("record_stream"):
             _allocation(tensor).recorded.add(stream)
 
     def _to(self, name, tensor, *args, non_blocking=False, copy=False, **kwargs):
@@ -291,8 +277,10 @@ class SimulatedCuda(TorchFunctionMode):
             if options.non_blocking and _is_pinned(tensor):
                 self.copying.append((stream.launch(), tensor, _bytes(tensor)))
                 self.most_copying = max(self.most_copying, len(self.copying))
-            else:
+            elif not options.non_blocking:
                 self.wait_for(stream)
+            elif stream in self.defaults and self.sync_debug_mode == "error":
+                raise RuntimeError("called a CUDA operation that may be synchronizing")
         return result
 
     def _call(self, name, function, args, kwargs):

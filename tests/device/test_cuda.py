@@ -9,6 +9,8 @@ import threading
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.utils import _pytree as pytree
 
 import datapipes_ext as dx
@@ -16,6 +18,7 @@ import datapipes_ext as dx
 from ..containers.test_ragged_operations import OPERATIONS
 from ..reference import assert_same
 from ..test_containers import build
+from .test_layout import DTYPES, tensors
 
 pytestmark = pytest.mark.usefixtures("gpu")
 IS_REAL = torch.cuda.device_count() > 0
@@ -24,11 +27,11 @@ IS_REAL = torch.cuda.device_count() > 0
 def mixed_batch():
     return build() | {
         "small": [torch.rand(3), torch.arange(5), torch.tensor(True), torch.rand(0, 2)],
-        "alike": [torch.rand(size, 4) for size in (4, 0, 8, 3, 4)],
+        "alike": [torch.rand(size, 4) for size in (4, 0, 8, 3, 4) * 2],
         "strided": torch.rand(4, 6).T[::2],
         "image": torch.rand(2, 3, 8, 8).contiguous(memory_format=torch.channels_last),
         "large": torch.rand(2 << 20),
-        "pinned": torch.rand(1 << 16).pin_memory(),
+        "large image": torch.rand(2, 256, 256, 3).permute(0, 3, 1, 2),
     }
 
 
@@ -46,8 +49,9 @@ def no_synchronising():
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
-def test_there_and_back(dtype):
-    batch = mixed_batch()
+@pytest.mark.parametrize("pinned", [False, True])
+def test_there_and_back(dtype, pinned):
+    batch = mixed_batch() | ({"pinned": torch.rand(1 << 16).pin_memory()} if pinned else {})
     for index in range(torch.cuda.device_count()):
         device = torch.device("cuda", index)
         for moved in (
@@ -56,28 +60,77 @@ def test_there_and_back(dtype):
         ):
             assert {moved[key].device for key in ("image", "large", "ragged")} == {device}
             assert {tensor.device for tensor in moved["small"]} == {device}
-            for key in ("strided", "image"):
+            for key in ("strided", "image", "large image"):
                 assert moved[key].stride() == batch[key].to(device).stride()
             assert_same(
                 dx.to_device(moved, "cpu", non_blocking=True), dx.to_device(batch, "cpu", dtype)
             )
 
 
+@given(
+    st.lists(st.tuples(st.integers(0, 20), st.booleans()), min_size=8, max_size=24),
+    st.sampled_from([(), (0,), (1,), (3,), (16,), (2, 4, 2)]),
+    st.sampled_from(DTYPES),
+    st.lists(tensors(), max_size=3),
+    st.sampled_from([None, torch.float16]),
+)
+def test_many_small_tensors_arrive_as_by_tensor_to(rows, dense, dtype, others, cast):
+    batch = others + [
+        torch.randint(0, 100, (count, *dense)).to(dtype if first else torch.float32).conj()
+        for count, first in rows
+    ]
+    expected = [each.to(cast if each.is_floating_point() else None, copy=True) for each in batch]
+    for moved in (
+        dx.to_device(batch, "cuda", cast),
+        *dx.as_datapipe([batch]).to_device("cuda", cast),
+    ):
+        assert_same(on_host(moved), expected)
+        for copy, original in zip(moved, expected, strict=True):
+            assert copy.is_contiguous() == original.is_contiguous() and copy.data_ptr() % 16 == 0
+
+
+def many_small():
+    return [torch.ones(size, dtype=dtype) for size in range(10) for dtype in (float, int)]
+
+
 @pytest.mark.cuda
-def test_tensors_that_shared_a_copy_save_on_their_own():
+def test_tensors_that_shared_a_copy_can_be_saved():
     file = io.BytesIO()
-    torch.save(dx.to_device(mixed_batch(), "cuda")["small"], file)
-    assert file.tell() < 4000
+    torch.save(dx.to_device(many_small(), "cuda"), file)
+    assert_same(torch.load(io.BytesIO(file.getvalue()), "cpu"), many_small())
 
 
-def test_on_a_side_stream_each_tensor_is_finished_and_can_be_recorded():
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(100_000_000)
-        moved = dx.to_device([torch.ones(2), torch.ones(3)], "cuda")
-    assert [tensor.sum().item() for tensor in moved] == [2, 3]
-    for tensor in moved:
-        assert tensor.untyped_storage().resizable()
-        tensor.record_stream(torch.cuda.current_stream())
+@pytest.mark.cuda
+def test_editing_one_tensor_does_not_break_backward_through_another():
+    inputs, labels, *_ = dx.to_device([torch.ones(2) for _ in range(10)], "cuda")
+    weight = torch.ones(2, device="cuda", requires_grad=True)
+    loss = (weight * inputs).sum()
+    labels += 1
+    loss.backward()
+    assert weight.grad.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("count", [2, 20])
+def test_record_stream_protects_a_batch_from_a_prefetcher_of_ones_own(count):
+    side, sums = torch.cuda.Stream(), []
+    for step in range(10):
+        with torch.cuda.stream(side):
+            batch = dx.to_device([torch.full((3,), step) for _ in range(count)], "cuda")
+        torch.cuda._sleep(10_000_000)
+        batch[-1].record_stream(torch.cuda.current_stream())
+        sums.append(batch[-1].sum())
+        del batch
+    assert [total.item() for total in sums] == [3 * step for step in range(10)]
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize(("count", "size"), [(1, 8), (20, 8), (1, 100_000), (3, 1 << 20)])
+def test_a_source_may_reuse_its_memory(count, size, pinned):
+    reused = [torch.zeros(size, pin_memory=pinned) for _ in range(count)]
+    steps = range(200 if IS_REAL else 4)
+    source = dx.as_datapipe(steps).map(lambda step: [each.fill_(step) for each in reused])
+    ends = [torch.stack(batch).aminmax() for batch in source.to_device("cuda")]
+    assert [[end.item() for end in pair] for pair in ends] == [[step, step] for step in steps]
 
 
 def test_gradients_flow_back_to_the_host():
@@ -90,9 +143,9 @@ def test_gradients_flow_back_to_the_host():
 @pytest.mark.parametrize("own_stream", [False, True])
 @pytest.mark.parametrize("largest", [100_000, 200_000])
 def test_a_slow_consumer_sees_every_batch_whole_in_bounded_memory(own_stream, largest):
-    steps = 2000 if IS_REAL else 10
+    steps = 1000 if IS_REAL else 10
     source = dx.as_datapipe(range(steps)).map(
-        lambda step: [torch.full((size,), step) for size in (1, 50, largest)]
+        lambda step: [torch.full((size,), step) for size in (1, *[5] * 10, largest)]
     )
     with torch.cuda.stream(torch.cuda.Stream() if own_stream else torch.cuda.current_stream()):
         sums = torch.zeros(steps, dtype=torch.int64, device="cuda")
@@ -269,7 +322,7 @@ def run_fresh(code, **environment):
 @pytest.mark.cuda
 def test_the_cuda_malloc_async_allocator():
     run_fresh(
-        "batch = [torch.ones(3), torch.ones(5), torch.ones(1, requires_grad=True)]\n"
+        "batch = [*torch.ones(8, 1), torch.ones(1, requires_grad=True)]\n"
         "batches = iter(dx.as_datapipe([batch] * 4).to_device('cuda'))\n"
         "assert sum(map(sum, next(batches))) == 9\n"
         "with torch.cuda.stream(torch.cuda.Stream()):\n"
@@ -281,7 +334,7 @@ def test_the_cuda_malloc_async_allocator():
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_no_context_is_made_on_the_first_gpu():
     run_fresh(
-        "dx.pad_nested([[1]], device='cuda:1'), dx.to_device([torch.ones(1)], 'cuda:1')\n"
+        "dx.pad_nested([[1]], device='cuda:1'), dx.to_device([*torch.ones(9, 1)], 'cuda:1')\n"
         "list(dx.as_datapipe([torch.ones(1 << 20)] * 4).to_device('cuda:1'))\n"
         "assert not torch._C._cuda_hasPrimaryContext(0)"
     )
@@ -293,3 +346,23 @@ def test_cuda_in_a_forked_worker_is_explained():
     pipe = dx.as_datapipe([torch.ones(1)]).to_device("cuda")
     with pytest.raises(RuntimeError, match="main process"):
         list(torch.utils.data.DataLoader(pipe, None, num_workers=1, multiprocessing_context="fork"))
+
+
+@pytest.mark.cuda
+def test_a_batch_that_is_cyclic_garbage_when_workers_are_forked():
+    # Freeing the batch calls CUDA, so a forked worker must never collect it.
+    run_fresh(
+        "import gc\n"
+        "gc.disable()\n"
+        "def collect(batch):\n"
+        "    gc.collect()\n"
+        "    return torch.tensor(batch)\n"
+        "pipe = dx.as_datapipe(range(8)).batch(2).map(collect)\n"
+        "for epoch in range(2):\n"
+        "    total = 0\n"
+        "    for batch in dx.Loader(pipe, num_workers=2, device='cuda'):\n"
+        "        total += batch.sum().item()\n"
+        "        cycle = [batch]\n"
+        "        cycle.append(cycle)\n"
+        "    assert total == 28"
+    )

@@ -11,8 +11,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 import datapipes_ext as dx
-from datapipes_ext.device import cuda, layout, lookahead
+from datapipes_ext.device import lookahead
 from datapipes_ext.device.target import Target
+from datapipes_ext.device.transfer import Bundle
 
 from . import simulation
 from .simulation import SimulatedCuda
@@ -20,8 +21,7 @@ from .simulation import SimulatedCuda
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="there is a real GPU")
 
 STEPS = 12
-DIRECT = 20_000  # so many int64 are copied from where they are, if pinned
-THREADED = 200_000  # so many are gathered on the helper thread
+THREADED = 200_000  # so many int64 are gathered on the helper thread
 
 
 def look_ahead(batches, prefetch=2, device="cuda"):
@@ -85,10 +85,16 @@ def same(x):
     return x
 
 
-PINNED = {"size": DIRECT, "pinned": True}
+def among_many(x):
+    return types.SimpleNamespace(x=x, alike=[x + 1 for _ in range(8)])
+
+
+PINNED = {"pinned": True}
 # Each loop, and the fault that follows if a call is left out.
 LOOPS = {
     "small": (same, {}, "wait_event", simulation.UNFINISHED),
+    "bundled": (among_many, {}, "record_stream", simulation.REUSED),
+    "bundled and pinned": (among_many, PINNED, "wait_event", simulation.UNFINISHED),
     "large": (same, {"size": THREADED}, "record_stream", simulation.REUSED),
     "huge": (same, {"size": 1 << 19}, "wait_event", simulation.UNFINISHED),
     "pinned": (same, PINNED, "Event.synchronize", simulation.OVERWRITTEN),
@@ -125,24 +131,24 @@ def test_a_call_that_is_left_out_is_noticed(loop):
 def test_memory_is_unbounded_if_the_host_never_waits():
     with SimulatedCuda() as simulator:
         simulator.ignored.add("Event.synchronize")
-        train(same)
+        train(among_many)
     assert simulator.most_copying == STEPS
 
 
 def test_a_plain_batch_does_not_wait_for_the_copies_after_it(simulated_gpu):
     moved = look_ahead({"x": dx.pack_nested([[step]])} for step in range(5))
     next(moved)
-    side, consumer = cuda.copy_stream(torch.device("cuda:0")), torch.cuda.current_stream()
-    assert simulated_gpu.uploads == 3
+    side, consumer = lookahead.copy_stream(0), torch.cuda.current_stream()
+    assert simulated_gpu.uploads == 6
     assert 0 < consumer.clock[side] <= side.clock[side] / 3
 
 
-@pytest.mark.parametrize("ignored", [None, "Stream.synchronize"])
-def test_a_blocking_move_has_ended_when_it_returns(simulated_gpu, ignored):
-    simulated_gpu.ignored.add(ignored)
+@pytest.mark.parametrize("count", [2, 20])
+@pytest.mark.parametrize("non_blocking", [False, True])
+def test_a_blocking_move_has_ended_when_it_returns(simulated_gpu, count, non_blocking):
     with torch.cuda.stream(side := torch.cuda.Stream()):
-        dx.to_device([torch.ones(2), torch.ones(3)], "cuda")
-    assert side.is_idle() == (not ignored)
+        dx.to_device([torch.ones(2) for _ in range(count)], "cuda", non_blocking=non_blocking)
+    assert side.is_idle() != non_blocking
 
 
 def test_epochs_and_pipes_share_one_pool_of_memory(simulated_gpu):
@@ -155,7 +161,7 @@ def test_epochs_and_pipes_share_one_pool_of_memory(simulated_gpu):
 @pytest.mark.parametrize(
     "move",
     [
-        lambda: dx.to_device([torch.ones(1)], "cuda:1"),
+        lambda: dx.to_device([torch.ones(1) for _ in range(8)], "cuda:1"),
         lambda: dx.pad_nested([[1]], device="cuda:1"),
         lambda: list(look_ahead([torch.ones(THREADED * 2)] * 4, device="cuda:1")),
     ],
@@ -176,33 +182,33 @@ def test_indices_that_are_not_pinned_would_make_the_host_wait(simulated_gpu):
         ragged[[1, 0]]
 
 
-def test_the_simulator_notices_cuts_and_other_threads():
+def test_the_simulator_notices_other_threads():
     with SimulatedCuda() as simulator:
         stream = torch.cuda.current_stream()
-        dx.to_device([torch.ones(1), torch.ones(1)], "cuda")[1].record_stream(stream)
         thread = threading.Thread(target=stream.record_event)
         thread.start(), thread.join()
-    assert simulator.faults == {simulation.NOT_AN_ALLOCATION, simulation.OTHER_THREAD}
+    assert simulator.faults == {simulation.OTHER_THREAD}
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_large_batches_are_gathered_during_the_step(simulated_gpu, monkeypatch, mode):
-    write, writers = layout.write, []
+    gather, writers = Bundle.gather, []
 
-    def slow_write(*arguments):
+    def slow_gather(bundle):
         time.sleep(0.005)
         writers.append(threading.current_thread())
-        write(*arguments)
+        gather(bundle)
 
-    monkeypatch.setattr(layout, "write", slow_write)
+    monkeypatch.setattr(Bundle, "gather", slow_gather)
     with mode():
-        train(lambda x: types.SimpleNamespace(x=x, alike=x.chunk(4)), size=THREADED)
+        train(same, size=THREADED)
     assert len(writers) == STEPS and threading.current_thread() not in writers
     assert not threads()
 
 
-def test_a_large_tensor_does_not_share_its_allocation(simulated_gpu):
-    list(look_ahead([{"image": torch.ones(1 << 20), "label": torch.ones(1), "id": torch.ones(1)}]))
+@pytest.mark.parametrize("move", [lambda b: dx.to_device(b, "cuda"), lambda b: [*look_ahead([b])]])
+def test_small_tensors_share_a_copy_and_a_large_one_has_its_own(simulated_gpu, move):
+    move([torch.ones(size) for size in (*range(50), 1 << 20)])
     assert simulated_gpu.uploads == 2
 
 

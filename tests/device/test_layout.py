@@ -1,7 +1,6 @@
 import io
 import pickle
 
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -27,11 +26,11 @@ def tensors(draw):
     return draw(st.sampled_from(views))
 
 
-def round_trip(originals, dtypes=None):
-    plan = layout.lay_out(originals, dtypes)
-    buffer = torch.full((plan.nbytes,), 255, dtype=torch.uint8)
-    layout.write(buffer, plan, originals)
-    return layout.read(buffer, plan)
+def round_trip(originals):
+    nbytes, slots = layout.lay_out(originals)
+    buffer = bytearray(b"\xff") * nbytes
+    layout.write(buffer, slots, originals)
+    return layout.read(buffer, slots)
 
 
 @given(st.lists(tensors(), max_size=5))
@@ -44,25 +43,8 @@ def test_values_and_strides_are_those_of_tensor_to(originals):
         assert copy.data_ptr() % 16 == 0
 
 
-@given(
-    st.lists(st.tuples(st.integers(0, 20), st.booleans()), min_size=4, max_size=12),
-    st.sampled_from([(), (0,), (1,), (3,), (16,), (2, 4, 2)]),
-    st.sampled_from(DTYPES),
-    st.sampled_from([None, torch.float64]),
-)
-def test_tensors_that_differ_in_their_first_size(rows, dense, dtype, cast):
-    originals = [
-        torch.randint(0, 100, (count, *dense)).to(dtype if first else torch.float32)
-        for count, first in rows
-    ]
-    if len(dense) == 3:
-        originals = [each.contiguous(memory_format=torch.channels_last) for each in originals]
-    originals = [each.conj() for each in originals]
-    dtypes = [cast if cast and each.is_floating_point() else each.dtype for each in originals]
-    copies = round_trip(originals, dtypes if cast else None)
-    assert_same(copies, [*map(torch.Tensor.to, originals, dtypes)])
-    for copy, original in zip(copies, originals, strict=True):
-        assert copy.is_contiguous() == original.is_contiguous() and copy.data_ptr() % 16 == 0
+def test_an_empty_tensor_can_be_viewed_as_bytes():
+    assert round_trip([torch.ones(0)])[0].view(torch.uint8).shape == (0,)
 
 
 def test_fields_save_on_their_own():
@@ -74,9 +56,8 @@ def test_fields_save_on_their_own():
     assert len(pickle.dumps(batch[1])) < 1000
 
 
-@pytest.mark.parametrize("count", [2, 8])
-def test_editing_one_field_does_not_break_backward_through_another(count):
-    inputs, labels, *_ = round_trip([torch.ones(2) for _ in range(count)])
+def test_editing_one_field_does_not_break_backward_through_another():
+    inputs, labels = round_trip([torch.ones(2), torch.ones(2)])
     weight = torch.ones(2, requires_grad=True)
     loss = (weight * inputs).sum()
     labels += 1
