@@ -63,7 +63,7 @@ gpu-build:
 	$(GPU_PYTHON) -c "import torchdata.stateful_dataloader, tensordict, triton" \
 		|| { echo "A package is missing. For torchdata and TensorDict, see gpu-wheels."; exit 1; }
 	cd build/gpu && rm -f datapipes_ext/kernels/*.c datapipes_ext/kernels/*.so
-	cd build/gpu && CFLAGS="-O3 -fwrapv" $(PYTHON) -m Cython.Build.Cythonize -i -q $(filter %.py,$(KERNELS))
+	cd build/gpu && CFLAGS="-O3 -fwrapv -g0" $(PYTHON) -m Cython.Build.Cythonize -i -q -j 16 $(filter %.py,$(KERNELS))
 	cp build/gpu/datapipes_ext/kernels/*.so datapipes_ext/kernels
 	$(GPU_PYTHON) -c "import datapipes_ext as dx; assert dx.COMPILED"
 

@@ -25,7 +25,6 @@ SUITES = [
     "loading",
     "workers",
     "pipes",
-    "transfer",
     "front_ends",
     "growth",
 ]
