@@ -112,8 +112,14 @@ def encoding_cases(polars):
         )
 
 
-def join_by_hand(lists, ids_of=lambda values: values.to_numpy()):
-    values = np.concatenate([ids_of(column.values) for column in lists])
+def join_with_compute(lists):
+    values = np.concatenate([pc.list_flatten(column).to_numpy() for column in lists])
+    lengths = np.concatenate([pc.list_value_length(column).to_numpy() for column in lists])
+    return {"values": torch.from_numpy(values), "lengths": torch.from_numpy(lengths).long()}
+
+
+def join_buffers(lists):
+    values = np.concatenate([column.values.to_numpy() for column in lists])
     lengths = np.diff([column.offsets.to_numpy() for column in lists]).astype(np.int64)
     return {"values": torch.from_numpy(values), "lengths": torch.from_numpy(lengths.ravel())}
 
@@ -121,16 +127,23 @@ def join_by_hand(lists, ids_of=lambda values: values.to_numpy()):
 def jagged_case():
     arrow = lists_of(lambda generator, size: generator.integers(0, 10**6, size), 4096, 150)
     batch = arrow.to_batches()[0]
-    return in_turns(
+    case = in_turns(
         "150 id columns to keyed jagged, batches of 128",
         dx.Table.from_arrow(arrow),
         128,
         lambda pipe: pipe.to_keyed_jagged(arrow.schema.names),
-        lambda rows: join_by_hand(batch.take(rows).columns),
-        "Arrow's take and NumPy",
+        lambda rows: join_with_compute(arrow.take(rows).columns),
+        "Arrow's take, list_flatten and NumPy",
         5,
         view=lambda jagged: (jagged["values"], jagged["lengths"]),
     )
+    plan = np.random.default_rng(0).permutation(len(arrow)).reshape(-1, 128)
+
+    def from_buffers():
+        return last_of(join_buffers(batch.take(rows).columns) for rows in plan)
+
+    case.peers.append(Peer("a record batch's take, and its buffers", from_buffers, agrees=False))
+    return case
 
 
 def request_case():
@@ -213,7 +226,7 @@ def training_case(polars, torchrec, folder, size=1024, steps=32):
             ]
             hashed, labels = pa.record_batch(ids, keys), group["label"].to_numpy()
             for rows in generator.permutation(len(group)).reshape(-1, size):
-                sparse = {"keys": keys, **join_by_hand(hashed.take(rows).columns)}
+                sparse = {"keys": keys, **join_buffers(hashed.take(rows).columns)}
                 yield {"sparse": sparse, "label": torch.from_numpy(labels[rows])}
 
     pipe = dx.read_parquet(path, batch_size=size, shuffle=True)

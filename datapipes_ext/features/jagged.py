@@ -19,6 +19,7 @@ from .columns import check_row_counts, pack_others, read_numbers
 from .values import to_python
 
 _ROOT = Place()
+_UINT64 = np.dtype(np.uint64)
 _INTEGERS = frozenset(dtype for dtype, own in TO_NUMPY.items() if np.dtype(own).kind in "iu")
 
 
@@ -118,6 +119,8 @@ def _only_nulls(column: Any, key: Any) -> Arrays:
 def _as_lists(arrays: Arrays, key: Any) -> tuple[Array, Array]:
     """A column's ids without nulls, and the offsets of its rows."""
     ids, axes, nulls = arrays
+    if len(axes) == ids.ndim == 1 and nulls is None and ids.dtype != _UINT64:
+        return ids, axes[0]
     if len(axes) + ids.ndim > 2:
         raise ValueError(
             f"Field {quote(key)} has lists of lists, but TorchRec takes one list for each row. "
@@ -126,6 +129,6 @@ def _as_lists(arrays: Arrays, key: Any) -> tuple[Array, Array]:
     offsets = axes[0] if axes else even_offsets(len(ids), math.prod(ids.shape[1:]))
     if nulls is not None:
         ids, offsets = ids[~nulls], offsets_of(~nulls.ravel())[offsets]
-    if ids.dtype == np.uint64 and ids.size and ids.max() >= 2**63:
+    if ids.dtype == _UINT64 and ids.size and ids.max() >= 2**63:
         raise ValueError(f"Field {quote(key)} has the id {ids.max()}, which int64 cannot hold.")
     return ids.ravel(), offsets

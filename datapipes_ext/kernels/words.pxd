@@ -13,13 +13,8 @@ cdef class Words:
 
     cdef inline int64_t start(self, int64_t word) noexcept nogil
 
-    @cython.locals(
-        seen=int64_t, run=Py_ssize_t, first=int64_t, last=int64_t, start=int64_t, stop=int64_t,
-    )
-    cdef void fetch(
-        self, int64_t bound, const int64_t[::1] starts, const int64_t[::1] offsets,
-        Py_ssize_t first_run, Py_ssize_t last_run,
-    ) noexcept nogil
+    @cython.locals(start=int64_t, stop=int64_t)
+    cdef inline void fetch(self, int64_t first, int64_t count) noexcept nogil
 
     @cython.locals(first=uint32_t, second=uint32_t, third=uint32_t, fourth=uint32_t)
     cdef inline uint64_t read32(self, int64_t at) noexcept nogil
@@ -85,8 +80,8 @@ cdef class Lexicon:
     ) except -1
 
     @cython.locals(
-        text=Words, runs=Py_ssize_t, run=Py_ssize_t, which=Py_ssize_t, span=Py_ssize_t,
-        half=Py_ssize_t, done=int,
+        text=Words, runs=Py_ssize_t, run=Py_ssize_t, ahead=Py_ssize_t, which=Py_ssize_t,
+        done=int,
     )
     cpdef int encode_runs(
         self, list chunks, const int64_t[::1] bounds, const int64_t[::1] starts,
@@ -94,13 +89,20 @@ cdef class Lexicon:
     ) except -2
 
     @cython.locals(
-        items=int64_t, run=Py_ssize_t, first=int64_t, target=int64_t, count=int64_t, item=int64_t,
-        word=int64_t, start=int64_t, stop=int64_t,
+        items=int64_t, target=int64_t, count=int64_t, item=int64_t, word=int64_t, done=int,
     )
-    cdef int encode_chunk(
-        self, Words text, int64_t bound, const int64_t[::1] starts, const int64_t[::1] offsets,
-        Py_ssize_t first_run, Py_ssize_t last_run, int64_t[::1] memo, int64_t[::1] out,
+    cdef inline int encode_run(
+        self, Words text, int64_t first, const int64_t[::1] offsets, Py_ssize_t run,
+        int64_t[::1] memo, int64_t[::1] out,
     ) noexcept nogil
+
+    @cython.locals(size=int64_t, start=int64_t, stop=int64_t, word=int64_t, found=int64_t)
+    cdef inline int encode_words(
+        self, Words text, int64_t first, int64_t count, int64_t[::1] out, int64_t target,
+    ) noexcept nogil
+
+@cython.locals(which=Py_ssize_t, span=Py_ssize_t, half=Py_ssize_t)
+cdef Py_ssize_t _last_at_most(const int64_t[::1] bounds, int64_t item) noexcept
 
 @cython.locals(difference=uint64_t, at=int64_t)
 cdef bint _are_same(

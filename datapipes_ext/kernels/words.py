@@ -46,20 +46,17 @@ class Words:
             return self.narrow[word]  # type: ignore[no-any-return]
         return self.wide[word]  # type: ignore[index, no-any-return]
 
-    def fetch(self, bound: int, starts: Any, offsets: Any, first_run: int, last_run: int) -> None:
-        """Read a few bytes of each run, so that the processor fetches them all side by side."""
-        seen = 0
-        for run in range(first_run, last_run):
-            first = starts[run] - bound
-            last = first + offsets[run + 1] - offsets[run]
-            if 0 <= first <= last <= self.count and self.count:
-                start, stop = self.start(first), self.start(last)
-                if 0 <= start <= stop < len(self.data):
-                    seen |= self.data[start] | self.data[(start + stop) >> 1] | self.data[stop]
-        self.seen = seen  # or the compiler would leave all of this out
+    def fetch(self, first: int, count: int) -> None:
+        """Read a little of a run. The processor then fetches many runs side by side."""
+        if self.indices is not None:
+            self.seen = self.indices[first] if 0 <= first < len(self.indices) else 0
+        elif 0 <= first < first + count <= self.count:
+            start, stop = self.start(first), self.start(first + count)
+            if 0 <= start <= stop < len(self.data):  # a compiler drops reads that are not stored
+                self.seen = self.data[start] | self.data[(start + stop) >> 1] | self.data[stop]
 
     def read32(self, at: int) -> int:
-        """Four bytes as a little-endian number. A compiler makes one load of this."""
+        """Four bytes as a little-endian number."""
         first: int = self.data[at]
         second: int = self.data[at + 1]
         third: int = self.data[at + 2]
@@ -255,66 +252,78 @@ class Lexicon:
         runs = len(starts)
         if len(offsets) != runs + 1 or len(bounds) != len(chunks) + 1 or not chunks:
             return -1
-        if len(chunks) == 1:
+        if len(chunks) == 1:  # a list cannot be read without the lock
             text = chunks[0]
             with nogil(True):
-                return self.encode_chunk(text, 0, starts, offsets, 0, runs, memo, out)
+                for run in range(runs):
+                    for ahead in range(run, min(run + 64, runs) if run % 64 == 0 else 0):
+                        text.fetch(starts[ahead], offsets[ahead + 1] - offsets[ahead])
+                    done = self.encode_run(text, starts[run], offsets, run, memo, out)
+                    if done < 1:
+                        return done
+            return 1
         for run in range(runs):
-            which, span = 0, len(chunks)
-            while span > 1:
-                half = span // 2
-                which += half if bounds[which + half] <= starts[run] else 0
-                span -= half
+            for ahead in range(run, min(run + 64, runs) if run % 64 == 0 else 0):
+                which = _last_at_most(bounds, starts[ahead])
+                text = chunks[which]
+                text.fetch(starts[ahead] - bounds[which], offsets[ahead + 1] - offsets[ahead])
+            which = _last_at_most(bounds, starts[run])
             text = chunks[which]
-            done = self.encode_chunk(text, bounds[which], starts, offsets, run, run + 1, memo, out)
+            done = self.encode_run(text, starts[run] - bounds[which], offsets, run, memo, out)
             if done < 1:
                 return done
         return 1
 
-    def encode_chunk(
-        self,
-        text: Words,
-        bound: int,
-        starts: Any,
-        offsets: Any,
-        first_run: int,
-        last_run: int,
-        memo: Any,
-        out: Any,
-    ) -> int:
-        items = text.count if text.indices is None else len(text.indices)
+    def encode_run(self, text: Words, first: int, offsets: Any, run: int, memo: Any, out: Any) -> int:
+        target, items = offsets[run], text.count if text.indices is None else len(text.indices)
+        if not 0 <= target <= offsets[run + 1] <= len(out):
+            return -1
+        count = offsets[run + 1] - target
+        if count and not 0 <= first <= items - count:
+            return -1
+        if text.indices is None and text.nulls is None:
+            return self.encode_words(text, first, count, out, target)
         if text.indices is not None and not 0 <= text.memo_start <= len(memo) - text.count:
             return -1
-        for run in range(first_run, last_run):
-            if run % 64 == 0 and text.indices is None:
-                text.fetch(bound, starts, offsets, run, min(run + 64, last_run))
-            first, target = starts[run] - bound, offsets[run]
-            if not 0 <= target <= offsets[run + 1] <= len(out):
+        for item in range(count):
+            word = first + item if text.indices is None else text.indices[first + item]
+            if not -1 <= word < text.count:
                 return -1
-            count = offsets[run + 1] - target
-            if count and not 0 <= first <= items - count:
-                return -1
-            for item in range(count):
-                word = first + item
-                if text.indices is not None:
-                    word = text.indices[word]
-                    if not -1 <= word < text.count:
-                        return -1
-                    if word >= 0 and memo[text.memo_start + word]:
-                        out[target + item] = memo[text.memo_start + word] - 1
-                        continue
-                if word < 0 or (text.nulls is not None and text.nulls[word]):
-                    out[target + item] = 0
-                    continue
-                start, stop = text.start(word), text.start(word + 1)
-                if not 0 <= start <= stop <= len(text.data):
-                    return -1
-                out[target + item] = self.id_of(text, start, stop - start)
-                if out[target + item] < 0:
-                    return 0
+            if word < 0 or (text.nulls is not None and text.nulls[word]):
+                out[target + item] = 0
+            elif text.indices is not None and memo[text.memo_start + word]:
+                out[target + item] = memo[text.memo_start + word] - 1
+            else:
+                done = self.encode_words(text, word, 1, out, target + item)
+                if done < 1:
+                    return done
                 if text.indices is not None:
                     memo[text.memo_start + word] = out[target + item] + 1
         return 1
+
+    def encode_words(self, text: Words, first: int, count: int, out: Any, target: int) -> int:
+        size = len(text.data)
+        start = text.start(first) if count else 0
+        if start < 0:
+            return -1
+        for word in range(count):
+            stop = text.start(first + word + 1)
+            if not start <= stop <= size:
+                return -1
+            found = self.id_of(text, start, stop - start)
+            if found < 0:
+                return 0
+            out[target + word], start = found, stop
+        return 1
+
+
+def _last_at_most(bounds: Any, item: int) -> int:
+    which, span = 0, len(bounds) - 1
+    while span > 1:
+        half = span // 2
+        which += half if bounds[which + half] <= item else 0
+        span -= half
+    return which
 
 
 def _are_same(text: Words, start: int, other: Words, other_start: int, length: int) -> bool:
