@@ -203,9 +203,12 @@ def training_case(polars, torchrec, folder, size=1024, steps=32):
     keys = arrow.schema.names
     arrow = arrow.append_column("label", pa.array(np.arange(len(arrow), dtype=np.float32) % 2))
     pq.write_table(arrow, path, row_group_size=8 * size)
-    tables = [torchrec.EmbeddingBagConfig(HASH_SIZE, 16, name="words", feature_names=keys)]
+    tables = [
+        torchrec.EmbeddingBagConfig(HASH_SIZE, 16, name=key, feature_names=[key]) for key in keys
+    ]
     bags, head = torchrec.EmbeddingBagCollection(tables), torch.nn.Linear(16 * len(keys), 1)
-    bags.embedding_bags["words"].sparse = True
+    for bag in bags.embedding_bags.values():
+        bag.sparse = True
     optimizer = torch.optim.SGD([*bags.parameters(), *head.parameters()], lr=0.01)
 
     def train(batches):
@@ -216,18 +219,16 @@ def training_case(polars, torchrec, folder, size=1024, steps=32):
             optimizer.step()
 
     def with_arrow_and_polars():
-        """Each row group is hashed once, and its batches then take ids and not text."""
-        file, generator = pq.ParquetFile(path), np.random.default_rng(0)
-        for number in generator.permutation(file.num_row_groups):
-            group = file.read_row_group(number).combine_chunks().to_batches()[0]
-            ids = [
-                pa.ListArray.from_arrays(lists.offsets, polars_hash(polars, lists.values))
-                for lists in group.select(keys).columns
-            ]
-            hashed, labels = pa.record_batch(ids, keys), group["label"].to_numpy()
-            for rows in generator.permutation(len(group)).reshape(-1, size):
-                sparse = {"keys": keys, **join_buffers(hashed.take(rows).columns)}
-                yield {"sparse": sparse, "label": torch.from_numpy(labels[rows])}
+        """It shuffles as many rows as we do. It hashes them once, so batches take no text."""
+        logs = pq.read_table(path).combine_chunks().to_batches()[0]
+        ids = [
+            pa.ListArray.from_arrays(lists.offsets, polars_hash(polars, lists.values))
+            for lists in logs.select(keys).columns
+        ]
+        hashed, labels = pa.record_batch(ids, keys), logs["label"].to_numpy()
+        for rows in np.random.default_rng(0).permutation(len(logs)).reshape(-1, size):
+            sparse = {"keys": keys, **join_buffers(hashed.take(rows).columns)}
+            yield {"sparse": sparse, "label": torch.from_numpy(labels[rows])}
 
     pipe = dx.read_parquet(path, batch_size=size, shuffle=True)
     pipe = pipe.encode(dict.fromkeys(keys, dx.Hash(HASH_SIZE))).to_keyed_jagged(keys, into="sparse")

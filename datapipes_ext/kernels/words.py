@@ -274,7 +274,9 @@ class Lexicon:
                 return done
         return 1
 
-    def encode_run(self, text: Words, first: int, offsets: Any, run: int, memo: Any, out: Any) -> int:
+    def encode_run(
+        self, text: Words, first: int, offsets: Any, run: int, memo: Any, out: Any
+    ) -> int:
         target, items = offsets[run], text.count if text.indices is None else len(text.indices)
         if not 0 <= target <= offsets[run + 1] <= len(out):
             return -1
