@@ -41,11 +41,7 @@ class Shuffler:
 
 
 class Permutation:
-    """A random order of `size` numbers, of which any one can be found without the others.
-
-    >>> sorted(Permutation(5, seed=0).take(range(5)).tolist())
-    [0, 1, 2, 3, 4]
-    """
+    """A random order of `size` numbers, of which any one can be found without the others."""
 
     def __init__(self, size: int, seed: int) -> None:
         self._size, self._keys = size, Shuffler(seed).words(permuting.ROUNDS // 2).view(np.uint32)

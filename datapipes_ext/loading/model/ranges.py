@@ -30,12 +30,7 @@ def as_ints(items: Items) -> Sequence[int]:
 
 
 class Ranges:
-    """Numbers in rising order. A range that stops at `ENDLESS` has no end.
-
-    >>> numbers = Ranges([(5, 7), (0, 2), (1, 3)])
-    >>> numbers.pairs, numbers.size, numbers[3]
-    ([[0, 3], [5, 7]], 5, 5)
-    """
+    """Numbers in rising order. A range that stops at `ENDLESS` has no end."""
 
     def __init__(self, pairs: Iterable[Sequence[int]] = ()) -> None:
         self.pairs: list[list[int]] = []

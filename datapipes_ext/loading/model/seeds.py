@@ -26,7 +26,7 @@ def seeded(seed: int, function: Callable[..., T], *arguments: Any) -> T:
     try:
         random.seed(seed)
         _numpy.set_bit_generator(own_bits)
-        _numpy.seed((random.getrandbits(32), seed >> 32))  # not the words that Python has
+        _numpy.seed(random.getrandbits(32))
         generator.manual_seed(random.getrandbits(63))
         return function(*arguments)
     finally:
