@@ -56,6 +56,11 @@ class Permutation:
         return numbers
 
 
+def compact(numbers: Array) -> Array:
+    """Numbers of rows, in half the memory if they fit."""
+    return numbers.astype(np.int32) if numbers.max(initial=0) < 2**31 else numbers
+
+
 def in_like_steps(costs: Array, ranks: int, shuffler: Shuffler) -> Array:
     """A random order of batches in which each `ranks` of them, which make a step, cost alike."""
     by_cost = np.argsort(costs, kind="stable")

@@ -26,7 +26,8 @@ class Pieces(NamedTuple):
     sizes: Array
 
     def take(self, chosen: Array) -> "Pieces":
-        return Pieces(self.documents[chosen], self.firsts[chosen], self.sizes[chosen])
+        documents = self.documents[chosen].astype(np.int64, copy=False)
+        return Pieces(documents, self.firsts[chosen], self.sizes[chosen])
 
 
 class Packing(NamedTuple):

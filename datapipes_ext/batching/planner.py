@@ -15,7 +15,7 @@ from ..containers.dtypes import Array
 from ..containers.runs import offsets_of
 from ..kernels import batching
 from .drawing import Draws
-from .orders import Shuffler, in_like_steps, order_by
+from .orders import Shuffler, compact, in_like_steps, order_by
 
 # Sizes are blurred by this share in each epoch, so that rows meet other neighbours.
 _BLUR = 0.04
@@ -82,6 +82,7 @@ class Planner:
     def plan(self, shuffler: Shuffler | None, steps: int | None = None, ranks: int = 1) -> Plan:
         """Plan an epoch for so many `ranks`. `steps` is what `steady_steps` gave, if anything."""
         order, starts, stops = self._draw(shuffler, steps)
+        order = compact(order)
         is_sorted = self.sizes is not None or len(self._groups) > 1
         if shuffler and self.sizes is not None and ranks > 1 and len(starts):
             starts, stops = split_to(starts, stops, steps or len(starts))

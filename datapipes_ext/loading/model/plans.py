@@ -1,6 +1,7 @@
 """Keeping the plan of a pass, which is made once for each rank and ahead of its use."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,7 +18,7 @@ Arrays: TypeAlias = tuple[Array, ...]
 
 WORTH_A_THREAD = 50_000  # fewer rows are planned in about a millisecond
 WORTH_A_FILE = 500_000
-_MOST_FILES = 3
+_MOST_KEPT = 3
 
 
 class Plans:
@@ -62,21 +63,15 @@ class Plans:
             if not path.exists():
                 # A process that still maps a removed file is not disturbed.
                 older = sorted(path.parent.glob(f"{self._name}-*.plan"), key=os.path.getmtime)
-                for old in older[: 1 - _MOST_FILES]:
-                    old.unlink()
+                for old in older[: 1 - _MOST_KEPT]:
+                    shutil.rmtree(old)
                 _write(path, make())
-            return _map(path)
+            return tuple(np.asarray(np.load(file, "r")) for file in sorted(path.iterdir()))
 
 
 def _write(path: Path, arrays: Arrays) -> None:
     unfinished = path.with_suffix(".part")
-    with unfinished.open("wb") as file:
-        for array in (np.array([len(arrays), *map(len, arrays)]), *arrays):
-            file.write(np.ascontiguousarray(array, np.int64).data)
-    unfinished.replace(path)
-
-
-def _map(path: Path) -> Arrays:
-    words = np.asarray(np.memmap(path, np.int64, "r"))
-    start = 1 + words.item(0)
-    return tuple(np.split(words[start:], np.cumsum(words[1 : start - 1])))
+    unfinished.mkdir(exist_ok=True)
+    for number, array in enumerate(arrays):
+        np.save(unfinished / f"{number}.npy", array)
+    unfinished.rename(path)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...batching.orders import Shuffler, in_like_steps
+from ...batching.orders import Shuffler, compact, in_like_steps
 from ...batching.packing import Pieces, Tally
 from ...batching.planner import split_to
 from ...containers.dtypes import Array
@@ -151,7 +151,9 @@ class FittedPacking(PlannedPacking):
     def __init__(self, source: Step, packing: PackingOptions) -> None:
         self.documents = documents_of(source, packing.by)
         super().__init__(source, packing, self.documents.lengths)
-        self.pieces = packing.packer.cut(self.lengths)
+        documents, firsts, sizes = packing.packer.cut(self.lengths)
+        firsts = firsts if firsts.any() else np.broadcast_to(np.int64(0), len(firsts))
+        self.pieces = Pieces(compact(documents), firsts, sizes)
 
     @functools.cached_property
     def row_count_varies(self) -> bool:
@@ -162,7 +164,7 @@ class FittedPacking(PlannedPacking):
 
     def lay_out(self, seeds: Seeds) -> Arrays:
         packed = self.packing.packer.pack(self.pieces, Shuffler(*seeds) if seeds else None)
-        return packed.offsets, packed.order
+        return packed.offsets, compact(packed.order)
 
     def draw(self, key: Seeds, batch_size: int, ranks: int) -> Arrays:
         offsets, order = super().draw(key, batch_size, ranks)
