@@ -11,6 +11,7 @@ from ..batching.planner import Limits
 from ..batching.sizing import Size, Sizing
 from ..checks import DeviceLike, check_count
 from ..collate.sizes import By
+from ..collate.unzipping import Splitter, check_buffer_size
 from ..device.target import Target
 from ..errors import describe
 from ..loading.model.step import Step
@@ -19,11 +20,11 @@ from ..loading.steps.joins import Concat, Zip
 from ..loading.steps.maps import MapRows, Move
 from ..loading.steps.planned import sample_batches
 from ..loading.steps.shuffles import Shuffle, ShuffleBuffer
+from ..loading.steps.unzip.by_index import MapColumn, MapUnzip
+from ..loading.steps.unzip.in_order import StreamColumn, StreamUnzip
 from .front import IterFront, MapFront
 from .stage_steps import StageSteps
 from .stream_steps import StreamSteps, check_function
-from .unzip_iter import unzip_iter
-from .unzip_map import unzip_map
 from .wrappers import is_map_style, mapped, rows_of, step_of
 
 T = TypeVar("T")
@@ -132,8 +133,9 @@ class IterPipe(  # type: ignore[misc]
         `buffer_size` is how many rows one column may run ahead of another, or -1 for any number.
         The other options are those of `datapipes_ext.unzip`.
         """
-        columns = unzip_iter(self, sequence_length, buffer_size, columns_to_skip, keys=keys)
-        return [IterPipe(step_of(column)) for column in columns]
+        splitter = Splitter(sequence_length, columns_to_skip, keys)
+        unzip = StreamUnzip(splitter, check_buffer_size(buffer_size))
+        return [IterPipe(StreamColumn(self.step, unzip, column)) for column in unzip.columns]
 
 
 class MapPipe(MapFront[T_co], StreamSteps[T_co], StageSteps["MapPipe[Any]"], MapDataPipe[T_co]):
@@ -223,13 +225,17 @@ class MapPipe(MapFront[T_co], StreamSteps[T_co], StageSteps["MapPipe[Any]"], Map
     ) -> list["MapPipe[Any]"]:
         """Split rows into a pipe for each kept column. They share one evaluation of each row.
 
-        At least `buffer_size` rows are kept for a column that lags, or with -1 any number. The
-        other options are those of `datapipes_ext.unzip`.
+        Zipped again, they get a fresh one for each read. Read apart, they get one that the row's
+        index and the epoch decide. At least `buffer_size` rows are kept for a column that lags, or
+        with -1 any number. The other options are those of `datapipes_ext.unzip`.
         """
-        columns = unzip_map(
-            self, sequence_length, columns_to_skip, keys=keys, buffer_size=buffer_size
-        )
-        return [MapPipe(step_of(column)) for column in columns]
+        splitter = Splitter(sequence_length, columns_to_skip, keys)
+        unzip = MapUnzip(self.step, splitter, check_buffer_size(buffer_size))
+        return [MapPipe(MapColumn(self.step, unzip, column)) for column in unzip.columns]
+
+    def set_epoch(self, epoch: int) -> None:
+        """Set the epoch of any `unzip` behind this pipe, and of any dataset with `set_epoch`."""
+        self.step.announce(check_count("epoch", epoch))
 
 
 def _map_rows(source: Step, function: Callable[[Any], Any], skip: Skip) -> Step:

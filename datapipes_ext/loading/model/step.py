@@ -146,10 +146,15 @@ class Step:
         for each in self.inputs:
             each.plan_ahead(pass_)
 
-    def expect_reader(self) -> None:
-        """Note that an iterator has been made, which may not come to this step until later."""
+    def expect_reader(self, epoch: int | None = None) -> None:
+        """Note a new iterator, which may not come to this step until later, or a loader's epoch."""
         for each in self.inputs:
-            each.expect_reader()
+            each.expect_reader(epoch)
+
+    def note_end(self) -> None:
+        """Note that an iterator has come to its end."""
+        for each in self.inputs:
+            each.note_end()
 
     def is_a_share(self, shard: Shard) -> bool:
         """Whether this source is known to give a reader only a part of the rows, by itself."""

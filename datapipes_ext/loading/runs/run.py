@@ -131,7 +131,7 @@ class Run:
         """One reader's batches."""
         if self._seeds_user_code:
             self.source.announce(self.pass_.number)
-            self.source.expect_reader()
+            self.source.expect_reader(self.pass_.number)
         items, numbers = self._open(worker)
         maps: list[Map] = []
         stage, has_user_code = 0, self.source.has("runs_user_code")
@@ -178,9 +178,11 @@ class Run:
                 else:
                     item = seeded(self._seed(worker, number) ^ salt, make, number)
                 if item is _END:
-                    return
+                    break
                 yield item
                 del item
+            if is_last:
+                self.source.note_end()
         except Exception as error:
             note_rows(error, rows(number))
             raise

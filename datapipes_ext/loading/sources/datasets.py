@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ...collate.inputs.forms import Samples
@@ -47,10 +47,6 @@ class Dataset(Order):
         if hasattr(self.data, "set_epoch"):
             self.data.set_epoch(number)
 
-    def expect_reader(self) -> None:
-        if hasattr(type(self.data), "expect_reader"):
-            self.data.expect_reader()
-
     def note_pass(self, number: int) -> None:
         if number and self._warns:
             self._warns = False
@@ -74,13 +70,7 @@ class Dataset(Order):
             raise own_fault(self, item, error) from error
 
     def stream(self, reader: Reader, position: Position) -> Iterator[Any]:
-        for item in itertools.count(position.get("items", 0)):
-            try:
-                row = self.data[item]
-            except IndexError:
-                return
-            position["items"] = item + 1
-            yield row
+        return rows_until_end(self.data.__getitem__, position)
 
     def __repr__(self) -> str:
         count = known_length(self.data)
@@ -157,6 +147,16 @@ def warn_of_fixed_rows() -> None:
         'sample_batches(weights=...), or name the sources, as in mix({"a": first, "b": second}).',
         stacklevel=2,
     )
+
+
+def rows_until_end(get: Callable[[int], Any], position: Position) -> Iterator[Any]:
+    for item in itertools.count(position.get("items", 0)):
+        try:
+            row = get(item)
+        except IndexError:
+            return
+        position["items"] = item + 1
+        yield row
 
 
 def is_position(index: Any) -> bool:

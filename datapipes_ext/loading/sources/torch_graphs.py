@@ -78,12 +78,6 @@ class TorchGraph(Step):
             if hasattr(type(pipe), "set_epoch"):
                 pipe.set_epoch(number)
 
-    def expect_reader(self) -> None:
-        super().expect_reader()
-        for pipe, *_ in self.theirs:
-            if hasattr(type(pipe), "expect_reader"):
-                pipe.expect_reader()
-
     def stream_size(self, reader: Reader) -> int | None:
         is_plain = all(type(node.pipe) is ShardingFilter for node in self.sharders)
         if reader.shard.total > 1 and not is_plain:

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..model.index import Choice, Index, Left, Subset
@@ -14,8 +14,13 @@ from ..model.step import Pass, Reader, Share, Step, gathered
 from ..sources.datasets import is_position, within
 from ..sources.torch_graphs import TorchGraph
 from .batches import Batch
+from .cycles import Cycle
 from .filters import ShardingFilter
+from .headers import Header
 from .maps import Map
+from .shuffles import Shuffle
+from .unzip.columns import Column
+from .unzip.zipped import CurrentRows, ZippedColumn, whole_unzips
 
 
 class Zip(Order):
@@ -25,20 +30,29 @@ class Zip(Order):
 
     def __init__(self, *sides: Step) -> None:
         _refuse_other_orders(sides)
+        sides, self.unzipped = _rejoined(sides)
         super().__init__(*(sides if all(side.indexed for side in sides) else _aligned(sides)))
         self.endless = all(side.endless for side in sides)
         self.batched = all(side.batched for side in sides)
         self.drop_last = all(side.drop_last for side in sides)
 
     def arrange(self, pass_: Pass, shape: Mapping[str, int]) -> Index:
-        return _Pairs(self.inputs, pass_)
+        return _Pairs(self, pass_)
+
+    def together(self, make: Callable[..., tuple[Any, ...]], *arguments: Any) -> tuple[Any, ...]:
+        """Make one item. The columns of an `unzip` share their rows for that long."""
+        try:
+            return make(*arguments)
+        finally:
+            for rows in self.unzipped:
+                rows.values.clear()
 
     def __len__(self) -> int:
         return min(map(len, self.inputs))
 
     def get(self, item: Any) -> Any:
         item = within(item, len(self)) if self.indexed and is_position(item) else item
-        return tuple([side.get(item) for side in self.inputs])
+        return self.together(tuple, (side.get(item) for side in self.inputs))
 
     def stream(self, reader: Reader, position: Position) -> Iterator[Any]:
         sides = [side.items(reader, of_input(position, n)) for n, side in enumerate(self.inputs)]
@@ -50,15 +64,18 @@ class Zip(Order):
 
 
 class _Pairs(Index):
-    def __init__(self, steps: Sequence[Step], pass_: Pass) -> None:
-        self._steps, self._sides = steps, [step.index(pass_) for step in steps]
+    def __init__(self, step: Zip, pass_: Pass) -> None:
+        self._zip, self._steps = step, step.inputs
+        self._sides = [side.index(pass_) for side in step.inputs]
         self.size = min(side.size for side in self._sides)
 
     def read(self, items: Items, part: str = "") -> Iterator[Any]:
         pairs = zip(self._steps, (side.read(items, part) for side in self._sides), strict=True)
-        return zip(
-            *[map(gathered, own) if step.defers else own for step, own in pairs], strict=True
-        )
+        sides = [map(gathered, own) if step.defers else own for step, own in pairs]
+        rows = zip(*sides, strict=True)
+        if not self._zip.unzipped:
+            return rows
+        return (self._zip.together(next, rows) for _ in range(len(items)))
 
     def pieces(self, item: int, part: str) -> Iterable[tuple[Index, int, str]]:
         return [(side, item, part) for side in self._sides]
@@ -71,6 +88,32 @@ class _Pairs(Index):
         own = next((side for step, side in steps if step.has("is_slow")), self._sides[0])
         around = own.stretch(item)
         return range(around.start, min(around.stop, self.size))
+
+
+def _rejoined(sides: Sequence[Step]) -> tuple[Sequence[Step], list[CurrentRows]]:
+    """Indexed sides that read each whole `unzip` once, or else the sides as they are."""
+    shared = {unzip: CurrentRows() for unzip in whole_unzips(sides)}
+    rejoined: list[Any] = [_with_zipped_columns(side, shared) for side in sides]
+    if shared and all(side is not None and side.indexed for side in rejoined):
+        return rejoined, list(shared.values())
+    return sides, []
+
+
+def _with_zipped_columns(step: Step, shared: Mapping[Any, CurrentRows]) -> Step | None:
+    """`step` over zipped columns, or None if it may read a row before the zip asks for it."""
+    if isinstance(step, Share):  # which an earlier zip put beside a stream
+        return _with_zipped_columns(step.source, shared)
+    if not any(isinstance(each, Column) and each.unzip in shared for each in step.walk()):
+        return step
+    inputs: list[Any] = [_with_zipped_columns(each, shared) for each in step.inputs]
+    if not all(each is not None and each.indexed for each in inputs):
+        return None
+    rebuilt = step.with_inputs(*inputs)
+    if isinstance(rebuilt, Column):
+        return ZippedColumn(rebuilt, shared[rebuilt.unzip]) if rebuilt.unzip in shared else None
+    rebuilt.indexed = True
+    is_plain = isinstance(step, Map | Batch | Zip | Shuffle | ShardingFilter | Header | Cycle)
+    return rebuilt if is_plain else None
 
 
 def _refuse_other_orders(sides: Sequence[Step]) -> None:
@@ -113,7 +156,7 @@ def _regrouping(step: Step) -> tuple[Any, ...]:
     """The steps after the sharding that make a reader's items depend on the number of readers."""
     if step.indexed or isinstance(step, ShardingFilter | Share | TorchGraph):
         return ()
-    if isinstance(step, Map | Zip):
+    if isinstance(step, Map | Zip | Column):
         return tuple(dict.fromkeys(each for side in step.inputs for each in _regrouping(side)))
     return (*_regrouping(step.source), step.batch_size) if type(step) is Batch else (step.token,)
 
