@@ -42,6 +42,11 @@ def unzipping():
         ours = partial(read_together, source.unzip(width))
         yield Case(f"unzip, map, {width} columns, light transform", ours, [peer], torch.tensor)
 
+        first, *others = source.unzip(width)
+        peer = Peer("a map for each column", partial(list, theirs[0].zip(*theirs[1:])), 1)
+        ours = partial(list, first.zip(*others))
+        yield Case(f"unzip, map, {width} columns, zipped again", ours, [peer], torch.tensor)
+
 
 def one_by_one(batch):
     return {key: tensor.to("cpu") for key, tensor in batch.items()}

@@ -88,11 +88,7 @@ class IterFront(OurPipe, Generic[T_co]):
     def __iter__(self) -> Iterator[T_co]:
         if self.lent is not None:
             return self.lent[0].items(self.lent[1], {})
-        if get_worker_info() is not None:
-            self._refuse_accelerate()
-        if self._seed is None and self._draws_seed and ranks.this_rank(True).ranks > 1:
-            compat.refuse_sharding_by_turns()
-        self._refuse_blind_replay()
+        self._refuse_misuse()
         self.step.expect_reader()
         seed, self._seed = self._seed, None
         if seed is not None:
@@ -112,6 +108,13 @@ class IterFront(OurPipe, Generic[T_co]):
         """Whether, with no loader, a shuffle takes its seed from torch's global generator."""
         kinds = Shuffle, ShuffleBuffer, TorchGraph
         return any(isinstance(step, kinds) and step.takes_seed for step in self.step.walk())
+
+    def _refuse_misuse(self) -> None:
+        if get_worker_info() is not None:
+            self._refuse_accelerate()
+        if self._seed is None and self._draws_seed and ranks.this_rank(True).ranks > 1:
+            compat.refuse_sharding_by_turns()
+        self._refuse_blind_replay()
 
     def _refuse_blind_replay(self) -> None:
         if any(step.shuffles and not isinstance(step, Iterable) for step in self.step.walk()):

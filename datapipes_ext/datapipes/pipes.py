@@ -22,6 +22,7 @@ from ..loading.steps.planned import sample_batches
 from ..loading.steps.shuffles import Shuffle, ShuffleBuffer
 from ..loading.steps.unzip.by_index import MapColumn, MapUnzip
 from ..loading.steps.unzip.in_order import StreamColumn, StreamUnzip
+from .columns import ColumnFront
 from .front import IterFront, MapFront
 from .stage_steps import StageSteps
 from .stream_steps import StreamSteps, check_function
@@ -135,7 +136,11 @@ class IterPipe(  # type: ignore[misc]
         """
         splitter = Splitter(sequence_length, columns_to_skip, keys)
         unzip = StreamUnzip(splitter, check_buffer_size(buffer_size))
-        return [IterPipe(StreamColumn(self.step, unzip, column)) for column in unzip.columns]
+        return [_ColumnPipe(StreamColumn(self.step, unzip, column)) for column in unzip.columns]
+
+
+class _ColumnPipe(ColumnFront, IterPipe[Any]):  # type: ignore[misc]
+    """One column of `IterPipe.unzip`."""
 
 
 class MapPipe(MapFront[T_co], StreamSteps[T_co], StageSteps["MapPipe[Any]"], MapDataPipe[T_co]):

@@ -30,7 +30,7 @@ from ...model.ranges import Items, as_ints
 from ...model.restarts import Position
 from ...model.seeds import seed_from, seeded
 from ...model.step import Pass, Reader, Step
-from ...sources.datasets import is_position, rows_until_end, within
+from ...sources.datasets import rows_until_end
 from .columns import Column, ColumnIndex, Unzip, shared_zeros
 
 _FEWEST_KEPT = 1000
@@ -207,11 +207,7 @@ class MapColumn(Column, Order):
     def arrange(self, pass_: Pass, shape: Mapping[str, int]) -> Index:
         return _Values(self, pass_)
 
-    def get(self, item: Any) -> Any:
-        if type(item) is not int or item < 0:
-            if isinstance(item, slice | list):
-                return [*map(self.get, range(len(self))[item] if type(item) is slice else item)]
-            item = within(item, len(self)) if self.indexed and is_position(item) else item
+    def value(self, item: Any) -> Any:
         cache = self.unzip.cache()
         return cache.read(self.column, cache.epoch, item)
 

@@ -10,6 +10,7 @@ from ....collate.unzipping import Splitter
 from ....errors import quote
 from ...model.index import Index, Subset
 from ...model.step import Step
+from ...sources.datasets import is_position, within
 
 T = TypeVar("T")
 
@@ -63,6 +64,17 @@ class Column(Step):
     def __init__(self, source: Step, unzip: Unzip[Any], column: int) -> None:
         super().__init__(source)
         self.unzip, self.column = unzip, column
+
+    def get(self, item: Any) -> Any:
+        if type(item) is not int or item < 0:
+            if isinstance(item, slice | list):
+                return [*map(self.get, range(len(self))[item] if type(item) is slice else item)]
+            item = within(item, len(self)) if self.indexed and is_position(item) else item
+        return self.value(item)
+
+    def value(self, item: Any) -> Any:
+        """The value in one row of a map-style pipe."""
+        raise NotImplementedError
 
     def __repr__(self) -> str:
         return f"{self.source!r}.unzip()[{quote(self.unzip.splitter.keys[self.column])}]"

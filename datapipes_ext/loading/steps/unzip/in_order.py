@@ -56,7 +56,7 @@ class _Pass:
         self._unzip, self._lock = unzip, threading.Lock()
         self._queues: list[deque[Any]] = [deque() for _ in unzip.columns]
         self._rows: Iterator[Any] | None = None
-        self._shard, self._count = Shard(), 0
+        self._shard, self._count, self._has_ended = Shard(), 0, False
         self._error: BaseException | None = None
         self.started: set[int] = set()  # the columns that have an iterator
         self.cursors: dict[int, _Cursor] = {}  # those that have been asked for a value
@@ -97,7 +97,7 @@ class _Pass:
                     if not ahead_of:
                         cursor.given.clear()
                 yield queue.popleft()
-            if queue or self._pull(queue):
+            if queue or not self._has_ended:
                 raise RuntimeError(
                     "This iterator has been invalidated, since a column of its unzip has started "
                     "a new epoch."
@@ -115,6 +115,7 @@ class _Pass:
             try:
                 row = next(self._rows, _END)  # type: ignore[arg-type]
                 if row is _END:
+                    self._has_ended = True
                     return False
                 values = self._unzip.splitter.split(row, self._count)
             except BaseException as error:

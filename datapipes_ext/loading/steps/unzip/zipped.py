@@ -31,7 +31,7 @@ class ZippedColumn(Column):
     def index(self, pass_: Pass, left: Left = None) -> Index:
         return _Values(self, self.source.index(pass_, left), pass_.number)
 
-    def get(self, item: Any) -> Any:
+    def value(self, item: Any) -> Any:
         known = self.rows.values
         if item not in known:
             known[item] = self.unzip.splitter.split(self.source.get(item), item)
