@@ -30,11 +30,11 @@ class Zip(Order):
 
     def __init__(self, *sides: Step) -> None:
         _refuse_other_orders(sides)
-        sides, self.unzipped = _rejoined(sides)
-        super().__init__(*(sides if all(side.indexed for side in sides) else _aligned(sides)))
+        steps, self.unzipped = _rejoined(sides)
+        super().__init__(*(steps if all(step.indexed for step in steps) else _aligned(steps)))
         self.endless = all(side.endless for side in sides)
-        self.batched = all(side.batched for side in sides)
-        self.drop_last = all(side.drop_last for side in sides)
+        self.batched = all(step.batched for step in steps)
+        self.drop_last = all(step.drop_last for step in steps)
 
     def arrange(self, pass_: Pass, shape: Mapping[str, int]) -> Index:
         return _Pairs(self, pass_)

@@ -17,7 +17,9 @@ T = TypeVar("T")
 
 def shared_zeros(*shape: int) -> torch.Tensor:
     """Ints that a process shares with its workers."""
-    return torch.zeros(shape, dtype=torch.int64, device="cpu").share_memory_()
+    zeros = torch.zeros(shape, dtype=torch.int64, device="cpu")
+    zeros.share_memory_()
+    return zeros
 
 
 class Unzip(Generic[T]):
