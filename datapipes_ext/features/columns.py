@@ -17,7 +17,8 @@ PACKED = settings_for({}, pads=False)
 
 def read_numbers(column: Any, place: Place) -> tuple[Arrays, torch.device] | None:
     """The arrays of a column, which may be views, and its device. None unless it holds numbers."""
-    if not (type(column) is Ragged or (type(column) is Tensor and not column.is_nested)):
+    is_finished = type(column) is Tensor and not column.is_nested and place.steps
+    if not (is_finished or type(column) is Ragged):
         column = collate(column, AS_IT_IS, place)
     if isinstance(column, Ragged):
         values, axes, nulls = column._values, column._offsets.arrays(), column.nulls

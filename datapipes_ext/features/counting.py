@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from torch import Tensor
 
 from ..collate.inputs.fields import MAX_AXES
-from ..collate.inputs.nodes import plain
+from ..collate.inputs.foreign import native
 from ..containers.dtypes import Array, is_numeric
 from ..containers.ragged import Ragged
 from ..errors import describe
@@ -65,32 +65,36 @@ def _sorting_order(words: pa.Array, kind: str) -> Array:
         return np.argsort(np.array([*map(int, words.to_pylist())], object))
 
 
-def _count(values: Any, depth: int = 0) -> Iterator[Tally]:
+def _count(values: Any) -> Iterator[Tally]:
     """The counts of one part of the words after another."""
-    if holds_arrow(values):
-        yield from _of_arrow(values)
-    elif isinstance(values, Ragged):
-        yield from _of_arrow(values.to_arrow())
-    elif isinstance(values, Tensor) and not values.is_nested:
-        yield from _of_arrow(values.numpy(force=True).ravel())
-    elif isinstance(values, np.ndarray) and is_numeric(values.dtype):
-        yield from _of_arrow(values.ravel())
-    elif isinstance(values, Mapping) or not isinstance(values, Iterable) or depth > MAX_AXES:
-        raise _not_words(describe(values))
+    objects: list[Any] = []
+    for part in _parts(values, 0):
+        if type(part) is not list:
+            yield from _of_arrow(part)
+            continue
+        objects += part
+        if len(objects) >= _AT_ONCE:
+            yield _of_objects(objects)
+            objects = []
+    yield _of_objects(objects)
+
+
+def _parts(node: Any, depth: int) -> Iterator[Any]:
+    """All the words, in lists of Python's values and in columns that Arrow can read."""
+    if isinstance(node, _SINGLE) or node is None:
+        yield [to_python(node)]
+    elif (type(node) is list and _USUAL.issuperset(map(type, node))) or holds_arrow(node):
+        yield node
+    elif isinstance(node := native(node), Ragged):
+        yield node.to_arrow()
+    elif isinstance(node, Tensor) or (isinstance(node, np.ndarray) and is_numeric(node.dtype)):
+        flat = node.numpy(force=True).ravel() if isinstance(node, Tensor) else node.ravel()
+        yield flat if len(flat) >= _AT_ONCE // 64 else flat.tolist()
+    elif isinstance(node, Mapping) or not isinstance(node, Iterable) or depth > MAX_AXES:
+        raise _not_words(describe(node))
     else:
-        words: list[Any] = []
-        for node in values if isinstance(values, Iterator) else plain(values):
-            if isinstance(node, _SINGLE):
-                words.append(node)
-            elif type(node) is list and _USUAL.issuperset(map(type, node)):
-                words += node
-            elif node is not None:
-                yield from _count(node, depth + 1)
-            if len(words) >= _AT_ONCE:
-                yield _of_objects(words)
-                words = []
-        if words:
-            yield _of_objects(words)
+        for item in node:
+            yield from _parts(item, depth + 1)
 
 
 def _of_arrow(column: Any) -> Iterator[Tally]:
@@ -118,11 +122,11 @@ def _tally(words: pa.Array, counts: pa.Array) -> Tally:
 
 
 def _of_objects(objects: list[Any]) -> Tally:
-    words = [to_python(word) for word in objects if word is not None]
+    words = [word for word in objects if word is not None]
     spelled = spell(words)
     if len(spelled) < len(words):
         raise _not_words(describe(words[len(spelled)]))
-    kind_of_words(map(type, words))
+    kind_of_words(map(type, words))  # which refuses a mixture
     _, tally = _tally(*pc.value_counts(pa.array(spelled, _BYTES)).flatten())
     return type(words[0]) if words else str, tally
 

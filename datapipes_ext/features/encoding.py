@@ -118,8 +118,8 @@ def _split(data: Any, encoders: Mapping[Any, Any], place: Place) -> Split:
         if all(item is None for item in items):
             return Split({}, dict.fromkeys(encoders, data), len(axes) + 1)
     raise TypeError(
-        f"encoders names the fields {listed(encoders)}, but {place} has no fields: it is "
-        f"{describe(data)}. A single column takes a single encoder."
+        f"encoders names the fields {listed(encoders)}, so {place} must be records or columns; "
+        f"got {describe(data)}. A single column takes a single encoder."
     )
 
 

@@ -282,7 +282,7 @@ ENDLESS += [ENDLESS, ENDLESS]
         ([{"x": "a"}], {"x": dx.Hash}, r'encoders\["x"\] must be a Hash'),
         ([{"x": "a"}], HASH, "a record needs a dict"),
         ({"x": ["a"]}, HASH, "needs a dict of encoders"),
-        ([{"x": "a"}], {"x": {"y": HASH}}, 'field "x" has no fields'),
+        ([{"x": "a"}], {"x": {"y": HASH}}, 'field "x" must be records or columns'),
         ({"x": "a"}, {"x": HASH}, "If this is one sample"),
         ({"x": ["a", "b"], "y": [1]}, {"x": HASH}, "has 1 rows"),
         ([{"x": "a"}, {"x": ["b"]}], {"x": HASH}, r'batch\[1\]\["x"\]: a list stands'),

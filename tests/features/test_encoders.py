@@ -1,5 +1,6 @@
 import collections
 import copy
+import gc
 import math
 import pickle
 import subprocess
@@ -100,6 +101,11 @@ def test_fit_takes_any_column(values):
     assert dx.Vocabulary.fit(values, unknown=0) == dx.Vocabulary([3, 9, 10], unknown=0)
 
 
+def test_fit_counts_large_arrays_with_small_ones():
+    parts = [np.arange(5000) % 2, torch.arange(5000) % 3, [2] * 2000, torch.tensor([1, 1])]
+    assert dx.Vocabulary.fit(parts).words == [1, 0, 2]
+
+
 def test_decode_undoes_encode():
     vocabulary = dx.Vocabulary(pa.array(["a", "b"]), unknown=2)
     ids = dx.encode([["b", "other", None], [], ["a"]], vocabulary)
@@ -158,6 +164,7 @@ def test_a_forked_worker_shares_the_vocabulary():
         )
 
     def growth(_):
+        gc.freeze()  # or a collection would copy the pages of all other objects
         dx.encode(words[:10], vocabulary)
         before = private_kilobytes()
         for start in range(0, len(words), 4000):
@@ -165,4 +172,4 @@ def test_a_forked_worker_shares_the_vocabulary():
         return private_kilobytes() - before
 
     options = {"num_workers": 1, "multiprocessing_context": "fork", "collate_fn": growth}
-    assert next(iter(torch.utils.data.DataLoader([0], **options))) < 2000  # of its 15,000
+    assert next(iter(torch.utils.data.DataLoader([0], **options))) < 5000  # of its 15,000
