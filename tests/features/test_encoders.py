@@ -2,6 +2,7 @@ import collections
 import copy
 import gc
 import math
+import os
 import pickle
 import subprocess
 import sys
@@ -154,6 +155,7 @@ def test_a_corrupt_saved_vocabulary_is_refused():
 
 
 @pytest.mark.skipif(not Path("/proc/self/smaps_rollup").exists(), reason="needs Linux")
+@pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="the sanitizer holds on to freed memory")
 def test_a_forked_worker_shares_the_vocabulary():
     words = pa.array(np.arange(10**8, 10**8 + (400_000 if dx.COMPILED else 1000))).cast(pa.string())
     vocabulary = dx.Vocabulary.fit(words)
