@@ -22,12 +22,13 @@ def nested(rows, *ranges, floats=False, seed=0):
     return [build(ranges) for _ in range(rows)]
 
 
-def list_columns(rows, columns=8, top=1 << 20):
-    """An Arrow table of lists of ids below `top`. Those of column n have up to 10 n ids."""
+def list_columns(rows, columns=8, top=1 << 20, step=10):
+    """An Arrow table of lists of ids below `top`. Those of column n have up to `step` n ids."""
     draw = np.random.default_rng(0)
     table = {}
     for column in range(columns):
-        offsets = np.cumsum([0, *draw.integers(1, 10 * (column + 1), rows)], dtype=np.int32)
+        lengths = draw.integers(1, max(int(step * (column + 1)), 2), rows)
+        offsets = np.cumsum([0, *lengths], dtype=np.int32)
         table[f"c{column}"] = pa.ListArray.from_arrays(offsets, draw.integers(0, top, offsets[-1]))
     return pa.table(table)
 

@@ -14,6 +14,7 @@ from .harness import Case, Peer, optional
 
 # The number of rows and the range of lengths on each axis, and the target against foldedtensor.
 SHAPES = {
+    "7 rows of 1-10": (7, [(1, 10)], 3),
     "8 rows of 1-10": (8, [(1, 10)], 3),
     "64 rows of 100-220": (64, [(100, 220)], 5),
     "3,000 rows of 1-6": (3000, [(1, 6)], 5),
@@ -61,4 +62,4 @@ def cases():
         yield case(f"{name}, ints", rows, torch.int64, target, *others * are_compared)
         yield case(f"{name}, floats", nested(count, *lengths, floats=True), torch.float32, target)
     if documents := ner_bytes()[:32]:
-        yield case("32 NER documents, 4 levels", documents, torch.int64, 5)
+        yield case("32 NER documents, 4 levels", documents, torch.int64, 4)

@@ -82,10 +82,10 @@ def speed(folder):
     pq.write_table(wide_table(51_200), path, row_group_size=25_600)
     name = "120 scalar and 12 list columns, batches of"
     floor = Peer("decoding alone", partial(decode, path, 8192), agrees=False)
-    for size, target in ((512, 2), (4096, None)):
+    for size, target in ((512, 3), (4096, None)):
         peers = [Peer(by_hand, partial(in_order_by_hand, path, size), target), floor]
         yield Case(f"{name} {size:,}", partial(ours, path, size), peers, rounds=3)
-    peer = Peer(by_hand, partial(in_order_by_hand, path, 512), 2)
+    peer = Peer(by_hand, partial(in_order_by_hand, path, 512), 3)
     yield Case(f"{name} 512, Loader", partial(ours, path, 512, loader=True), [peer], rounds=3)
     peer = Peer("iter_batches, take and NumPy", partial(shuffled_by_hand, path, 512), 2, False)
     yield Case(f"{name} 512, shuffled", partial(ours, path, 512, shuffle=True), [peer], rounds=3)

@@ -67,7 +67,7 @@ def cases():
         for name, rows, target in [
             ("records of 24 Python scalars", scalars(count, int, float), 3),
             ("records of 24 NumPy scalars", scalars(count, np.int64, np.float32), 1),
-            ("pairs of a small image and a label", images, 0.9),
+            ("pairs of a small image and a label", images, 1),
         ]:
             peer = Peer("default_collate", partial(default_collate, rows), target)
             yield Case(f"{count} {name}", partial(dx.PadNested(), rows), [peer], as_doubles)

@@ -35,7 +35,7 @@ def through_datasets(dataset, rows):
     return {name: pad_sequence([*map(torch.tensor, lists)], True) for name, lists in columns}
 
 
-def epoch_case(name, table, arrow, size, dataset=None, front_end="pipe"):
+def epoch_case(name, table, arrow, size, dataset=None, front_end="pipe", target=None):
     pipe, planner = (
         table.sample_batches(size, shuffle=True).pad_nested(),
         dx.BatchPlanner(table, size, shuffle=True),
@@ -57,7 +57,7 @@ def epoch_case(name, table, arrow, size, dataset=None, front_end="pipe"):
     flat = {name: by_hand.flat(arrow[name]) for name in arrow.schema.names}
     peers = [
         peer("Arrow take and NumPy", take_and_scatter, arrow, 2),
-        peer("a NumPy gather", gather, flat, None),
+        peer("a NumPy gather", gather, flat, target),
     ]
     if dataset is not None:
         peers.append(peer("datasets and pad_sequence", through_datasets, dataset, 40))
@@ -70,12 +70,16 @@ def cases():
     table, name = dx.Table.from_arrow(arrow), "32,768 rows, 8 list columns"
     for size in (32, 256, 1024, 4096):
         dataset = datasets.Dataset(arrow) if datasets and size == 1024 else None
-        yield epoch_case(name, table, arrow, size, dataset)
+        yield epoch_case(name, table, arrow, size, dataset, target=4 if size == 32 else None)
     for front_end in ("Loader", "DataLoader"):
         yield epoch_case(name, table, arrow, 256, front_end=front_end)
     # The peer keeps its one chunk, on which Arrow's take is at its best.
     chunked = dx.Table.from_arrow(pa.Table.from_batches(arrow.to_batches(1000)))
     yield epoch_case("the same in 33 chunks, the peer in one", chunked, arrow, 1024)
+    for rows in (2048, 32_768):  # the larger does not fit in a processor's cache
+        wide = list_columns(rows, 150, step=0.125)
+        name = f"{rows:,} rows, 150 list columns"
+        yield epoch_case(name, dx.Table.from_arrow(wide), wide, 128, target=5)
     if path := real_file("retail_invoices.parquet"):
         columns = ["items", "quantities", "prices"]
         invoices, arrow = dx.Table.from_parquet(path, columns), pq.read_table(path, columns=columns)

@@ -16,6 +16,7 @@ cdef class Piece:
 cdef class Runs:
     cdef readonly list arrays
     cdef readonly int64_t count, items
+    cdef int64_t seen
     cdef list pieces
     cdef const int64_t[::1] firsts
 
@@ -28,34 +29,48 @@ cdef class Runs:
         int64_t[::1] kept,
     ) except -2
 
+    @cython.locals(index=Py_ssize_t, run=int64_t, seen=int64_t)
+    cdef void _touch(self, Piece piece, const int64_t[::1] chosen) noexcept
+
 @cython.final
 cdef class Chunks:
     cdef readonly list arrays
     cdef readonly object dtype
     cdef readonly tuple dense
     cdef readonly int64_t count, width
+    cdef uint8_t seen
     cdef list pieces
     cdef const int64_t[::1] firsts
 
     @cython.locals(
         piece=Piece, pieces=Py_ssize_t, which=Py_ssize_t, count=Py_ssize_t, index=Py_ssize_t,
         width=int64_t, room=int64_t, start=int64_t, target=int64_t, length=int64_t,
+        first=Py_ssize_t, last=Py_ssize_t, spare=int64_t, done=int64_t,
     )
     cpdef bint copy(
         self, const int64_t[::1] starts, const int64_t[::1] offsets, const int64_t[::1] targets,
-        uint8_t[::1] out,
+        uint8_t[::1] out, const uint8_t[::1] gap=*,
     ) except -1
+
+    @cython.locals(
+        piece=Piece, pieces=Py_ssize_t, which=Py_ssize_t, index=Py_ssize_t, start=int64_t,
+        stop=int64_t, seen=uint8_t,
+    )
+    cdef void _touch(
+        self, const int64_t[::1] starts, const int64_t[::1] offsets, Py_ssize_t first,
+        Py_ssize_t last,
+    ) except *
 
 cdef object _in_order(object array)
 
 @cython.locals(which=Py_ssize_t, span=Py_ssize_t, half=Py_ssize_t)
-cdef inline Py_ssize_t _last_at_most(const int64_t[::1] firsts, int64_t position) noexcept
+cdef Py_ssize_t _last_at_most(const int64_t[::1] firsts, int64_t position) noexcept
 
 @cython.locals(index=Py_ssize_t)
 cdef bint _are_consecutive(const int64_t[::1] rows) noexcept
 
 @cython.locals(at=int64_t)
-cdef inline void _copy(
+cdef void _copy(
     const uint8_t[::1] source, int64_t start, uint8_t[::1] out, int64_t target, int64_t length,
 ) noexcept
 
@@ -65,6 +80,9 @@ cdef class Rule:
     cdef int64_t limit, length, multiple, most_cells
     cdef bint tail, left, pads, keeps_nulls, masks, is_plain
     cdef object padding, null, dtype
+    cdef const uint8_t[::1] gap
+
+cdef Rule _AS_IT_IS
 
 @cython.final
 cdef class Gatherer:
@@ -82,7 +100,7 @@ cdef class Gatherer:
     @cython.locals(count=Py_ssize_t, index=Py_ssize_t, size=int64_t, target=int64_t)
     cdef tuple _place(self, int64_t longest, Rule rule, int64_t width)
 
-    cdef object _copied(self, Chunks chunks, tuple shape, object padding)
+    cdef object _copied(self, Chunks chunks, tuple shape, Rule rule)
 
     @cython.locals(cells=uint8_t[::1], memory=object, index=Py_ssize_t, target=int64_t, cell=int64_t)
     cdef object _mask(self, tuple shape)

@@ -1,4 +1,5 @@
 # cython: language_level=3, annotation_typing=False, boundscheck=False, wraparound=False
+# cython: initializedcheck=False, cdivision=True
 """Loops that gather chosen rows from stored columns. Their C types are in ``gather.pxd``.
 
 A stored column is in pieces that stay where they are, such as the chunks of a mapped Arrow file.
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 # The calls for a larger column cost little beside its copy, which threads can then share.
 _MOST_BYTES = 1 << 20
+_ZEROS = bytes(64)
 
 
 class Piece:
@@ -20,8 +22,8 @@ class Piece:
 
     def __init__(self) -> None:
         self.data: NDArray[Any]  # the bytes of values
-        self.narrow: NDArray[Any]  # offsets, if they are int32
-        self.wide: NDArray[Any]  # or else
+        self.narrow: memoryview  # offsets, if they are int32
+        self.wide: memoryview  # or else
         self.is_wide = False
         self.lowest = self.highest = 0  # the first offset and the last
         self.first_item = 0  # of the items that its offsets divide, among those of all pieces
@@ -39,10 +41,11 @@ class Runs:
             if not (len(array) and 0 <= array.item(0) <= array.item(-1) < 2**56):
                 raise ValueError("Offsets must be 0 or more, and never decrease.")
             piece = Piece()
+            # A memoryview gives ints that cannot overflow, even where the loop is not compiled.
             if array.itemsize == 8:
-                piece.wide, piece.is_wide = array, True
+                piece.wide, piece.is_wide = array.data, True
             else:
-                piece.narrow = array
+                piece.narrow = array.data
             piece.lowest, piece.highest = array.item(0), array.item(-1)
             piece.first_item = self.items
             self.pieces.append(piece)
@@ -66,6 +69,8 @@ class Runs:
         if len(starts) != len(chosen) or len(kept) != len(chosen) + 1 or not pieces:
             return -1
         piece = self.pieces[0]
+        if pieces == 1:
+            self._touch(piece, chosen)
         kept[0] = total = longest = 0
         for index in range(len(chosen)):
             run = chosen[index]
@@ -75,8 +80,8 @@ class Runs:
                 which = _last_at_most(self.firsts, run)
                 piece = self.pieces[which]
                 run -= self.firsts[which]
-            start = int(piece.wide[run] if piece.is_wide else piece.narrow[run])
-            stop = int(piece.wide[run + 1] if piece.is_wide else piece.narrow[run + 1])
+            start = piece.wide[run] if piece.is_wide else piece.narrow[run]
+            stop = piece.wide[run + 1] if piece.is_wide else piece.narrow[run + 1]
             if not piece.lowest <= start <= stop <= piece.highest:
                 return -1
             length = min(stop - start, limit)
@@ -87,6 +92,15 @@ class Runs:
             kept[index + 1] = total
             longest = max(longest, length)
         return longest
+
+    def _touch(self, piece: Piece, chosen: NDArray[Any]) -> None:
+        """Read the offsets in a loop so short that the processor fetches them side by side."""
+        seen = 0
+        for index in range(len(chosen) if len(chosen) <= 1024 else 0):  # more would not stay
+            run = chosen[index]
+            if 0 <= run < self.count:
+                seen |= piece.wide[run] if piece.is_wide else piece.narrow[run]
+        self.seen = seen  # or the compiler would leave all of this out
 
 
 class Chunks:
@@ -116,34 +130,70 @@ class Chunks:
         return Chunks, (self.arrays,)
 
     def copy(
-        self, starts: NDArray[Any], offsets: NDArray[Any], targets: NDArray[Any], out: Any
+        self,
+        starts: NDArray[Any],
+        offsets: NDArray[Any],
+        targets: NDArray[Any],
+        out: Any,
+        gap: Any = None,
     ) -> bool:
         """Copy run i from item ``starts[i]`` to item ``targets[i]`` of the bytes `out`.
 
         No run may span two pieces. Returns false at a bad run.
+
+        The end of a loop over a short run costs more than its copy, as no processor can predict
+        it. So if the targets rise and `out` is filled with the 64 bytes `gap`, runs are copied in
+        blocks of that size, and `gap` then covers what was too much.
         """
         count, width, pieces = len(starts), self.width, len(self.pieces)
-        if len(offsets) != count + 1 or len(targets) < count:
+        if len(offsets) != count + 1 or len(targets) < count or (gap is not None and len(gap) < 64):
             return False
         if not width:
             return True
         room = len(out) // width
         piece = self.pieces[0]
-        for index in range(count):
-            start, target = starts[index], targets[index]
-            length = offsets[index + 1] - offsets[index]
-            if not (0 <= length <= room and 0 <= target <= room - length):
-                return False
-            if not 0 <= start <= self.count:
-                return False
+        for first in range(0, count, 128):
+            last = min(first + 128, count)
+            self._touch(starts, offsets, first, last)
+            for index in range(first, last):
+                start, target = starts[index], targets[index]
+                length = offsets[index + 1] - offsets[index]
+                if not (0 <= length <= room and 0 <= target <= room - length):
+                    return False
+                if not 0 <= start <= self.count:
+                    return False
+                if pieces > 1:
+                    which = _last_at_most(self.firsts, start)
+                    piece = self.pieces[which]
+                    start -= self.firsts[which]
+                start, target, length = start * width, target * width, length * width
+                spare = min(len(piece.data) - start, len(out) - target) - length
+                if spare < 0:
+                    return False
+                if gap is None or spare < 64 or length > 1024:
+                    _copy(piece.data, start, out, target, length)
+                    continue
+                done = 0
+                while not done or done < length:
+                    _copy(piece.data, start + done, out, target + done, 64)
+                    done += 64
+                _copy(gap, 0, out, target + length, 64)
+        return True
+
+    def _touch(self, starts: NDArray[Any], offsets: NDArray[Any], first: int, last: int) -> None:
+        """Read a few bytes of the blocks of each run, as `Runs._touch` reads offsets."""
+        piece, pieces, seen = self.pieces[0], len(self.pieces), 0
+        for index in range(first, last):
+            start = starts[index]
             if pieces > 1:
                 which = _last_at_most(self.firsts, start)
                 piece = self.pieces[which]
                 start -= self.firsts[which]
-            if (start + length) * width > len(piece.data):
-                return False
-            _copy(piece.data, start * width, out, target * width, length * width)
-        return True
+            start *= self.width
+            stop = start + ((offsets[index + 1] - offsets[index]) * self.width | 63)
+            if 0 <= start <= stop < len(piece.data):
+                seen |= piece.data[start] | piece.data[(start + stop) >> 1] | piece.data[stop]
+        self.seen = seen
 
 
 def _in_order(array: NDArray[Any]) -> NDArray[Any]:
@@ -200,6 +250,10 @@ class Rule:
         self.keeps_nulls, self.masks, self.is_plain = keeps_nulls, masks, is_plain
         self.pads = padding is not None
         self.padding = padding if self.pads and any(padding.tobytes()) else None
+        self.gap = _ZEROS if self.padding is None else padding.tobytes() * 64
+
+
+_AS_IT_IS = Rule()
 
 
 class Gatherer:
@@ -233,9 +287,9 @@ class Gatherer:
             shape = self._place(longest, rule, chunks.width)
             if shape is None:
                 return None
-            values = self._copied(chunks, shape, rule.padding)
+            values = self._copied(chunks, shape, rule)
             if missing is not None:
-                nulls = self._copied(missing, shape, None)
+                nulls = self._copied(missing, shape, _AS_IT_IS)
             if rule.masks:
                 mask = self._mask(shape)
             if not rule.is_plain:
@@ -275,14 +329,15 @@ class Gatherer:
             return count, size
         return (self.cells,)
 
-    def _copied(self, chunks: Chunks, shape: tuple[int, ...], padding: Any) -> Any:
+    def _copied(self, chunks: Chunks, shape: tuple[int, ...], rule: Rule) -> Any:
         # Zeroed bytes need no view of another type, and each tensor gets a storage of its own.
         # Empty ones would all have one address, which torch.save refuses.
         memory = bytearray(max(self.cells * chunks.width, 1))
         values = ndarray(shape + chunks.dense, chunks.dtype, memory)
-        if padding is not None:
-            values.fill(padding)
-        return values if chunks.copy(self.starts, self.kept, self.targets, memory) else None
+        if rule.padding is not None:
+            values.fill(rule.padding)
+        is_copied = chunks.copy(self.starts, self.kept, self.targets, memory, rule.gap)
+        return values if is_copied else None
 
     def _mask(self, shape: tuple[int, ...]) -> NDArray[Any]:
         memory = bytearray(max(self.cells, 1))
@@ -311,7 +366,7 @@ class Gatherer:
             self.starts[index] = self.rows[index]
             self.targets[index] = self.kept[index] = index
         self.kept[count] = self.cells = count
-        return self._copied(chunks, (count,), None)
+        return self._copied(chunks, (count,), _AS_IT_IS)
 
 
 def gather_columns(rules: list[Rule], columns: list[Any], finish: Any) -> list[int]:
