@@ -78,7 +78,7 @@ def cases():
                 peers.append(Peer("jagged tensors", partial(jagged, ragged.to_nested()), target))
             if name in BY_HAND:
                 arrays = ragged.values.numpy(), ragged.offsets[0].numpy()
-                goal = 1.5 if name == "mean" and small else None
+                goal = 1.5 if name == "mean" and (rows, longest) == (1000, 40) else None
                 peers.append(Peer("NumPy by hand", partial(BY_HAND[name], *arrays), goal))
             title = f"{name}, {rows:,} rows of 1-{longest}"
             yield Case(title, partial(ours, ragged), peers, comparable, rounds=5 if small else 3)

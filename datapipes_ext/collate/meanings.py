@@ -3,6 +3,7 @@
 Names alone say which fields belong together, so what holds for one batch holds for all.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -220,6 +221,7 @@ def _ids_of(key: Any, record: Mapping[Any, Column]) -> str | None:
     return f"{prefix}input_ids" if belongs else None
 
 
+@functools.lru_cache(maxsize=4096)
 def _parse(key: Any) -> tuple[str, str]:
     for name in _KNOWN if isinstance(key, str) else ():
         if key == name or key.endswith(f"_{name}"):

@@ -56,6 +56,19 @@ def _gather(source: Chunks | CastChunks, starts: Array, offsets: Array) -> Array
     return place_chunks(source, starts, offsets, offsets, (offsets.item(-1),))
 
 
+def by_part(parts: Sequence[Arrays]) -> tuple[list[Array], list[list[Array]], list[Array]]:
+    """The values of each part, the offsets of each for each axis, and the nulls of each or none."""
+    if len(parts) == 1:
+        values, axes, nulls = parts[0]
+        return [values], [[offsets] for offsets in axes], [] if nulls is None else [nulls]
+    masks = []
+    if any(nulls is not None for _, _, nulls in parts):
+        # Zeros that are never written take no memory.
+        masks = [np.zeros(v.shape, np.bool_) if nulls is None else nulls for v, _, nulls in parts]
+    by_axis = zip(*(axes for _, axes, _ in parts), strict=True)
+    return [values for values, _, _ in parts], [*map(list, by_axis)], masks
+
+
 class Numbers:
     """Stored numbers, or lists that end in numbers, in pieces that stay where they are."""
 
@@ -76,14 +89,8 @@ class Numbers:
         Offsets are int32 or int64. They may start anywhere, but the next axis must have just the
         items from their first to their last.
         """
-        values, axes, nulls = zip(*parts, strict=True)
-        missing = None
-        if any(mask is not None for mask in nulls):
-            # Zeros that are never written take no memory.
-            pairs = zip(values, nulls, strict=True)
-            missing = Chunks([np.zeros(v.shape, np.bool_) if m is None else m for v, m in pairs])
-        runs = [Runs([*axis]) for axis in zip(*axes, strict=True)]
-        return cls(dtype, Chunks([*values]), runs, missing)
+        values, axes, nulls = by_part(parts)
+        return cls(dtype, Chunks(values), [*map(Runs, axes)], Chunks(nulls) if nulls else None)
 
     def __len__(self) -> int:
         return self.axes[0].count if self.axes else self.values.count

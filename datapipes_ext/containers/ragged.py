@@ -19,7 +19,6 @@ from .indexing import is_everything, positions, single_index
 from .offsets import NO_AXES, Offsets, join_offsets
 from .placement import move
 from .runs import (
-    as_words,
     choose_rows,
     even_offsets,
     expand,
@@ -29,6 +28,7 @@ from .runs import (
     lengths_of,
     longest_length,
     offsets_of,
+    select_items,
     take,
 )
 
@@ -541,13 +541,7 @@ def _item_of_each_row(ragged: Ragged, position: int, outer: Offsets) -> Ragged:
         return items._take((offsets[:-1] if position >= 0 else offsets[1:]) + position)
     on_device = ragged.offsets[0]
     index = (on_device[:-1] if position >= 0 else on_device[1:]) + position
-    return items._map(lambda tensor: _index_select(tensor, index))
-
-
-def _index_select(values: Tensor, index: Tensor) -> Tensor:
-    if values.dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch cannot index these
-        return as_words(values).index_select(0, index).view(values.dtype)
-    return values.index_select(0, index)
+    return items._map(lambda tensor: select_items(tensor, index))
 
 
 def _slice_of_each_row(ragged: Ragged, part: slice) -> Ragged:

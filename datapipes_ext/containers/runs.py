@@ -25,6 +25,9 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: to
 _NUMPY_WORDS = {
     dtype: TO_NUMPY[_WORDS[dtype.itemsize]] for dtype in TO_NUMPY if not dtype.is_complex
 }
+_INDEXED_DTYPES = frozenset(TO_NUMPY) - {torch.uint16, torch.uint32, torch.uint64} | {
+    torch.bfloat16
+}
 _BYTES_PER_THREAD = 2 << 20
 UNLIMITED = 2**63 - 1
 
@@ -147,9 +150,13 @@ def _word_of(value: Number, _tells_zeros_apart: str, dtype: torch.dtype) -> Any:
     return as_words(constant(value, dtype)).item()
 
 
+def word_type(itemsize: int) -> np.dtype[Any]:
+    return TO_NUMPY[_WORDS[itemsize]]
+
+
 def empty_words(shape: tuple[int, ...], dtype: torch.dtype) -> Array:
     # NumPy allocates sooner than torch, and asks for huge pages, which spares most page faults.
-    return np.empty(shape, TO_NUMPY[_WORDS[dtype.itemsize]])
+    return np.empty(shape, word_type(dtype.itemsize))
 
 
 def allocate(
@@ -247,7 +254,7 @@ def place_chunks(
     fill: Any = None,
 ) -> Array:
     """`place_words` for an array in pieces. With no gaps to fill, `fill` may be None."""
-    word = TO_NUMPY[_WORDS[source.dtype.itemsize]]
+    word = word_type(source.dtype.itemsize)
     if len(source.arrays) == 1:
         out = place_words(source.arrays[0].view(word), starts, offsets, targets, shape, fill)
         return out.view(source.dtype)
@@ -264,15 +271,30 @@ def gather_runs(values: Tensor, starts: Array, offsets: Array) -> Tensor:
     """The runs of `values`, back to back."""
     total = offsets.item(-1)
     if not suits_compiled_loop(values):
-        return take(values, expand(starts, offsets))
+        return select_items(values, _expand_on(values.device, starts, offsets))
     return place_runs(values, starts, offsets, offsets, (total,))
+
+
+def _expand_on(device: torch.device, starts: Array, offsets: Array) -> Tensor:
+    """`expand`, on a device. Only a number for each run is sent to it, and nothing waits."""
+    if device.type == "cpu":
+        return torch.from_numpy(expand(starts, offsets))
+    total = offsets.item(-1)
+    shifts, lengths = move(
+        torch.from_numpy(np.stack([starts - offsets[:-1], lengths_of(offsets)])), device
+    )
+    return torch.arange(total, device=device) + shifts.repeat_interleave(lengths, output_size=total)
 
 
 def take(values: Tensor, positions: Array) -> Tensor:
     if suits_compiled_loop(values) and values.is_contiguous():
         return from_words(host_words(values).take(positions, 0), values.dtype)
-    index = move(torch.from_numpy(positions), values.device)
-    if tracks_gradient(values):
+    return select_items(values, move(torch.from_numpy(positions), values.device))
+
+
+def select_items(values: Tensor, index: Tensor) -> Tensor:
+    """`index_select` on the first axis, for the dtypes that torch cannot index too."""
+    if values.dtype in _INDEXED_DTYPES or tracks_gradient(values):
         return values.index_select(0, index)
     return as_words(values.detach()).index_select(0, index).view(values.dtype)
 
@@ -309,7 +331,7 @@ def _place_with_torch(
         fill = constant(padding, dtype).item()
     else:
         values, fill = as_words(values.detach()), word_of(padding, dtype)
-    index = move(torch.from_numpy(expand(targets[: len(starts)], offsets)), values.device)
+    index = _expand_on(values.device, targets[: len(starts)], offsets)
     out = values.new_full((math.prod(shape), *trailing), fill).index_put_((index,), values)
     return (out if out.dtype is dtype else out.view(dtype)).view(*shape, *trailing)
 

@@ -13,12 +13,20 @@ cdef class Piece:
     cdef int64_t lowest, highest, first_item
 
 @cython.final
+cdef class Directory:
+    cdef const int64_t[::1] firsts, table
+    cdef int shift
+
+    @cython.locals(which=Py_ssize_t, span=Py_ssize_t, half=Py_ssize_t)
+    cdef Py_ssize_t find(self, int64_t position) noexcept
+
+@cython.final
 cdef class Runs:
     cdef readonly list arrays
     cdef readonly int64_t count, items
     cdef int64_t seen
     cdef list pieces
-    cdef const int64_t[::1] firsts
+    cdef Directory directory
 
     @cython.locals(
         piece=Piece, pieces=Py_ssize_t, which=Py_ssize_t, index=Py_ssize_t, run=int64_t,
@@ -40,7 +48,7 @@ cdef class Chunks:
     cdef readonly int64_t count, width
     cdef uint8_t seen
     cdef list pieces
-    cdef const int64_t[::1] firsts
+    cdef Directory directory
 
     @cython.locals(
         piece=Piece, pieces=Py_ssize_t, which=Py_ssize_t, count=Py_ssize_t, index=Py_ssize_t,
@@ -62,9 +70,6 @@ cdef class Chunks:
     ) except *
 
 cdef object _in_order(object array)
-
-@cython.locals(which=Py_ssize_t, span=Py_ssize_t, half=Py_ssize_t)
-cdef Py_ssize_t _last_at_most(const int64_t[::1] firsts, int64_t position) noexcept
 
 @cython.locals(index=Py_ssize_t)
 cdef bint _are_consecutive(const int64_t[::1] rows) noexcept

@@ -8,12 +8,11 @@ Nobody has checked its offsets, so each loop checks each run as it comes to it.
 
 from typing import Any
 
-from numpy import array as new_array
-from numpy import count_nonzero, empty, int64, ndarray, putmask, require, uint8
+from numpy import arange, count_nonzero, cumsum, empty, int64, ndarray, putmask, require, uint8
 from numpy.typing import NDArray
 
 # The calls for a larger column cost little beside its copy, which threads can then share.
-_MOST_BYTES = 1 << 20
+_MOST_BYTES = 4 << 20
 _ZEROS = bytes(64)
 
 
@@ -29,6 +28,28 @@ class Piece:
         self.first_item = 0  # of the items that its offsets divide, among those of all pieces
 
 
+class Directory:
+    """Finds the piece that holds a position, given how many positions each piece has."""
+
+    def __init__(self, counts: list[int]) -> None:
+        firsts, total = cumsum([0, *counts], dtype=int64)[: len(counts)], sum(counts)
+        # A table of where each stretch of positions begins mostly leaves nothing to search.
+        self.shift = (total // (8 * len(counts))).bit_length()
+        stretches = arange((total >> self.shift) + 2, dtype=int64) << self.shift
+        self.table = (firsts.searchsorted(stretches, "right") - 1).astype(int64)
+        self.firsts = firsts
+
+    def find(self, position: int) -> int:
+        """`position` must be from 0 to the number of positions."""
+        which = self.table[position >> self.shift]
+        span = self.table[(position >> self.shift) + 1] - which + 1
+        while span > 1:
+            half = span // 2
+            which += half * (self.firsts[which + half] <= position)
+            span -= half
+        return which
+
+
 class Runs:
     """Offsets in pieces. Each piece may start anywhere, and its items follow those of the last."""
 
@@ -36,7 +57,6 @@ class Runs:
         self.arrays = [_in_order(array) for array in arrays]
         self.pieces: list[Piece] = []
         self.count = self.items = 0
-        firsts = []
         for array in self.arrays:
             if not (len(array) and 0 <= array.item(0) <= array.item(-1) < 2**56):
                 raise ValueError("Offsets must be 0 or more, and never decrease.")
@@ -49,11 +69,10 @@ class Runs:
             piece.lowest, piece.highest = array.item(0), array.item(-1)
             piece.first_item = self.items
             self.pieces.append(piece)
-            firsts.append(self.count)
             self.count += len(array) - 1
             self.items += piece.highest - piece.lowest
-        if len(firsts) != 1:
-            self.firsts = new_array(firsts, int64)
+        if len(arrays) > 1:
+            self.directory = Directory([len(array) - 1 for array in arrays])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runs, (self.arrays,)
@@ -77,9 +96,9 @@ class Runs:
             if run < 0 or run >= self.count:
                 return -1
             if pieces > 1:
-                which = _last_at_most(self.firsts, run)
+                which = self.directory.find(run)
                 piece = self.pieces[which]
-                run -= self.firsts[which]
+                run -= self.directory.firsts[which]
             start = piece.wide[run] if piece.is_wide else piece.narrow[run]
             stop = piece.wide[run + 1] if piece.is_wide else piece.narrow[run + 1]
             if not piece.lowest <= start <= stop <= piece.highest:
@@ -116,15 +135,13 @@ class Chunks:
             self.width *= size
         self.pieces: list[Piece] = []
         self.count = 0
-        firsts = []
         for array in self.arrays:
             piece = Piece()
             piece.data = array.reshape(-1).view(uint8)
             self.pieces.append(piece)
-            firsts.append(self.count)
             self.count += len(array)
-        if len(firsts) != 1:
-            self.firsts = new_array(firsts, int64)
+        if len(filled) > 1:
+            self.directory = Directory([len(array) for array in filled])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Chunks, (self.arrays,)
@@ -163,9 +180,9 @@ class Chunks:
                 if not 0 <= start <= self.count:
                     return False
                 if pieces > 1:
-                    which = _last_at_most(self.firsts, start)
+                    which = self.directory.find(start)
                     piece = self.pieces[which]
-                    start -= self.firsts[which]
+                    start -= self.directory.firsts[which]
                 start, target, length = start * width, target * width, length * width
                 spare = min(len(piece.data) - start, len(out) - target) - length
                 if spare < 0:
@@ -185,10 +202,10 @@ class Chunks:
         piece, pieces, seen = self.pieces[0], len(self.pieces), 0
         for index in range(first, last):
             start = starts[index]
-            if pieces > 1:
-                which = _last_at_most(self.firsts, start)
+            if pieces > 1 and 0 <= start <= self.count:
+                which = self.directory.find(start)
                 piece = self.pieces[which]
-                start -= self.firsts[which]
+                start -= self.directory.firsts[which]
             start *= self.width
             stop = start + ((offsets[index + 1] - offsets[index]) * self.width | 63)
             if 0 <= start <= stop < len(piece.data):
@@ -199,15 +216,6 @@ class Chunks:
 def _in_order(array: NDArray[Any]) -> NDArray[Any]:
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else require(array, None, ["C", "A"])
-
-
-def _last_at_most(firsts: NDArray[Any], position: int) -> int:
-    which, span = 0, len(firsts)
-    while span > 1:
-        half = span // 2
-        which += half if firsts[which + half] <= position else 0
-        span -= half
-    return which
 
 
 def _are_consecutive(rows: NDArray[Any]) -> bool:
@@ -351,10 +359,10 @@ class Gatherer:
     def _taken(self, chunks: Chunks) -> Any:
         """One item for each row."""
         count, is_whole = len(self.rows), len(chunks.pieces) == 1
-        if self.is_run:
-            which = 0 if is_whole else _last_at_most(chunks.firsts, self.rows[0])
+        if self.is_run and 0 <= self.rows[0] <= chunks.count:
+            which = 0 if is_whole else chunks.directory.find(self.rows[0])
             array, start = chunks.arrays[which], self.rows[0]
-            start -= 0 if is_whole else chunks.firsts[which]
+            start -= 0 if is_whole else chunks.directory.firsts[which]
             if 0 <= start <= len(array) - count:
                 return array[start : start + count].copy()
         if is_whole:

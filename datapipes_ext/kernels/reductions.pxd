@@ -29,7 +29,7 @@ cpdef Py_ssize_t sum_integers(
 @cython.locals(
     empties=Py_ssize_t,
     size=Py_ssize_t, run=Py_ssize_t, at=int64_t, stop=int64_t, first=double, second=double,
-    odd=int64_t,
+    odd=int64_t, a=double, b=double, c=double, d=double, e=double, f=double, g=double, h=double,
 )
 cpdef Py_ssize_t sum_floats(
     const real[::1] values, const int64_t[::1] offsets, real[::1] out, bint divides,

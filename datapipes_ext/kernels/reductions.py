@@ -74,6 +74,15 @@ def sum_floats(
                 first = 0.0
             second = 0.0
             at += odd
+            if stop - at >= 48:  # each addition waits for the last, so a long run has eight sums
+                a = b = c = d = e = f = g = h = 0.0
+                while at + 8 <= stop:
+                    a, b = a + float(values[at]), b + float(values[at + 1])
+                    c, d = c + float(values[at + 2]), d + float(values[at + 3])
+                    e, f = e + float(values[at + 4]), f + float(values[at + 5])
+                    g, h = g + float(values[at + 6]), h + float(values[at + 7])
+                    at += 8
+                second = (a + c + e + g) + (b + d + f + h)
             while at < stop:
                 first += float(values[at])
                 second += float(values[at + 1])

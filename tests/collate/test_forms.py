@@ -202,6 +202,17 @@ def test_awkward_arrays_keep_their_dtype():
     assert_same(dx.pad_nested([{"x": row} for row in array])["x"], expected)
 
 
+@pytest.mark.parametrize(
+    "middle",
+    [torch.ones(2, 2), torch.ones(1, 3), torch.ones(2, 2).double(), np.ones((2, 2), "f4"), None],
+)
+def test_tensors_whose_first_and_last_are_alike_pad_as_any_others(middle):
+    rows = [torch.ones(2, 2), middle, torch.ones(2, 2)]
+    assert_same(dx.pad_nested(rows, -1), dx.pad_nested(rows, -1, mask=True).data)
+    with pytest.raises(ValueError, match="max_bytes"):
+        dx.pad_nested(rows, max_bytes=40)
+
+
 def test_an_image_is_an_object():
     images = [Image.new("RGB", (size, 2)) for size in (2, 3)]
     batch = dx.pad_nested([{"image": image, "label": 1} for image in images])

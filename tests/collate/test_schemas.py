@@ -159,16 +159,16 @@ def test_a_map_in_a_list_of_structs_gives_keys_and_values_from_single_rows_too(h
 
 
 @pytest.mark.parametrize("chunks", [1, 3])
-@pytest.mark.parametrize("options", [{}, {"padding": -1, "side": "left"}, {"max_length": 900}])
+@pytest.mark.parametrize("options", [{}, {"padding": -1, "side": "left"}, {"max_length": 2700}])
 def test_columns_too_large_for_the_one_call_are_padded_beside_the_others(chunks, options):
     rows = [
-        {"long": [row] * (row * 7), "short": [row] * (row % 3), "vector": [row] * 800}
+        {"long": [row] * (row * 14), "short": [row] * (row % 3), "vector": [row] * 2700}
         for row in range(200)
     ]
     kinds = {
         "long": pa.list_(pa.int64()),
         "short": pa.list_(pa.int64()),
-        "vector": pa.list_(pa.int64(), 800),
+        "vector": pa.list_(pa.int64(), 2700),
     }
     arrow = pa.Table.from_pylist(rows, pa.schema(kinds))
     table = dx.Table.from_arrow(pa.Table.from_batches(arrow.to_batches(200 // chunks)))

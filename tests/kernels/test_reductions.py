@@ -35,3 +35,11 @@ def test_a_loop_reduces_good_runs_and_reports_bad_ones(
         assert out.tolist() == [reference(values[start:stop]) for start, stop in runs]
     else:
         assert empties == -1
+
+
+@pytest.mark.parametrize("module", [reductions, from_source("reductions")])
+def test_runs_of_every_length_are_summed(module):
+    offsets = np.cumsum(range(90))
+    values, out = np.arange(offsets[-1], dtype=np.float64), np.empty(89)
+    assert module.sum_floats(values, offsets, out, False) == 0
+    assert out.tolist() == np.add.reduceat(values, offsets[:-1]).tolist()

@@ -29,6 +29,7 @@ _LARGE_BLOCK = 10_000
 _FEW_BLOCKS, _FEW_TENSORS, _LONGEST_GAP = 48, 24, 512
 # From this size on, NumPy asks for huge pages, which saves more than a quicker join does.
 _HUGE_BYTES = 4 << 20
+_dtype_of = operator.attrgetter("dtype")
 
 # The arrays of a column, once cut. The first axis of each is ragged, and maybe later ones.
 Blocks: TypeAlias = tuple[
@@ -147,6 +148,8 @@ def pack(rows: list[Any], plan: ColumnPlan) -> Packed:
 def pad(rows: list[Any], plan: ColumnPlan) -> Written:
     if plan.joins:
         return pad_packed(pack(rows, plan), plan)
+    if plan.field.rank > 1 and (stacked := _stacked(rows, plan)) is not None:
+        return stacked, None, None
     every, filled, offsets, shape, dense = blocks = measure(rows, plan)
     cells, width = math.prod(shape), math.prod(dense)
     if plan.resizes or cells * width > plan.max_cells:
@@ -164,6 +167,26 @@ def pad(rows: list[Any], plan: ColumnPlan) -> Written:
         plan.fill("padding")  # a bad one is refused in every batch alike
         return packed.values.view(*shape, *dense), offsets, None
     return place(packed, plan, plan.axes, shape)
+
+
+def _stacked(rows: list[Any], plan: ColumnPlan) -> Tensor | None:
+    """Tensors that all have one shape, as images often do. Torch compares shapes far sooner."""
+    kind, depth, _, dtype = plan.field
+    if kind is not Tensor or depth or dtype is not plan.dtype:
+        return None
+    if plan.cuts or plan.resizes or plan.masks or plan.needs_offsets:
+        return None
+    try:
+        shape = rows[0].shape
+        if shape != rows[-1].shape or len(rows) * shape.numel() > plan.max_cells:
+            return None
+        stacked = torch.stack(rows) if {*map(_dtype_of, rows)} == {dtype} else None
+    except (AttributeError, RuntimeError, TypeError):  # they differ after all
+        return None
+    if type(stacked) is not Tensor or stacked.layout is not torch.strided or stacked.is_meta:
+        return None
+    plan.fill("padding")  # a bad one is refused in every batch alike
+    return stacked.contiguous()
 
 
 def _join(blocks: Blocks, plan: ColumnPlan) -> Packed:
@@ -207,7 +230,7 @@ def _join_mixed(blocks: Blocks, plan: ColumnPlan) -> Packed:
     if len(offsets) - plan.field.depth > 1:
         tensors = [tensor.reshape(-1, *dense) for tensor in tensors]
     groups, start = [], 0
-    for _, alike in itertools.groupby(tensors, operator.attrgetter("dtype")):
+    for _, alike in itertools.groupby(tensors, _dtype_of):
         values = torch.cat(list(alike))
         groups.append(Group(values, range(start, start := start + len(values))))
     nulls = None

@@ -40,28 +40,31 @@ def compiled_rule(plan: ColumnPlan, index: int, *, is_plain: bool) -> Rule | Non
     if not dtypes.always_holds(plan.dtype, own, plan.rounds):
         return None
 
-    def scalar(option: str) -> Any:
-        """The value in the stored dtype, unless that would differ from the value once cast."""
-        value = getattr(options, option)
-        if value is None or plan.fill_problem(option) or not dtypes.holds(own, value):
-            return None
-        stored, wanted = dtypes.constant(value, own), dtypes.constant(value, plan.dtype)
-        return stored.numpy()[0] if own is plan.dtype or stored.to(plan.dtype) == wanted else None
-
     pads = plan.pads and field.depth > 0
-    if pads and scalar("padding") is None:
+    padding = _scalar(plan, "padding") if pads else None
+    if pads and padding is None:
         return None
     return Rule(
         index,
         plan.axes[0] if field.depth else Axis(),
-        scalar("padding") if pads else None,
-        scalar("fill_null"),
+        padding,
+        _scalar(plan, "fill_null"),
         None if own is plan.dtype else TO_NUMPY[plan.dtype],
         plan.max_cells,
         keeps_nulls=options.keeps_nulls and options.fill_null is None and not plan.pads,
         masks=pads and plan.masks,
         is_plain=is_plain,
     )
+
+
+def _scalar(plan: ColumnPlan, option: str) -> Any:
+    """A fill in the stored dtype, unless casting that would give another value than the plan's."""
+    value, own = getattr(plan.options, option), plan.field.dtype
+    if value is None or plan.fill_problem(option) or not dtypes.holds(own, value):
+        return None
+    if own is not plan.dtype and not (isinstance(value, int) or value != value):
+        return None
+    return np.array(runs.word_of(value, own), runs.word_type(own.itemsize)).view(TO_NUMPY[own])[()]
 
 
 def pack(data: Any, plan: ColumnPlan) -> Packed:

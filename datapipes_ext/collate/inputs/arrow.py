@@ -44,7 +44,10 @@ def from_arrow(data: Any, splits_lists: bool = False, defers: bool = False) -> A
     The `Ragged` may be a view. With `defers`, a `Selection` of all rows takes its place.
     """
     if isinstance(data, (pa.Table, pa.RecordBatch)):
-        return by_name(data.schema.names, data.columns)
+        columns = data.columns
+        if defers:  # which spares each column of a wide table the search for its form
+            columns = [_all_rows(c) if innermost(c.type)[1].id in _NUMBERS else c for c in columns]
+        return by_name(data.schema.names, columns)
     if not isinstance(data, (pa.Array, pa.ChunkedArray)):
         data = pa.chunked_array(data) if hasattr(data, "__arrow_c_stream__") else pa.array(data)
     depth, leaf = innermost(data.type)
@@ -235,7 +238,7 @@ def _to_arrays(array: pa.Array) -> Arrays:
     if array.null_count or missing is not None:
         missing = _null_mask(array, missing)
         # What lies under a null is arbitrary, and must not fail the check of a cast.
-        if values[missing].any():
+        if np.logical_and(values, missing).any():
             values = np.where(missing, values.dtype.type(0), values)
         nulls = missing.reshape(shape)
     return values.reshape(shape), axes, nulls

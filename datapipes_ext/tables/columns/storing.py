@@ -12,7 +12,7 @@ from ...collate.batches import collate
 from ...collate.inputs import arrow
 from ...collate.inputs.struct_lists import Records
 from ...collate.options import AS_IT_IS
-from ...containers.deferred import Arrays
+from ...containers.deferred import Arrays, by_part
 from ...containers.dtypes import FROM_NUMPY, Array, from_numpy, is_numeric
 from ...containers.objects import Objects
 from ...containers.offsets import NO_AXES, join_offsets
@@ -113,17 +113,12 @@ def store_arrow(
 
 
 def _joined(parts: list[Arrays]) -> Arrays:
-    values, axes, nulls = zip(*parts, strict=True)
+    values, axes, nulls = by_part(parts)
     offsets = [
         join_offsets(axis, offset_type(sum(part.item(-1) - part.item(0) for part in axis)))
-        for axis in zip(*axes, strict=True)
+        for axis in axes
     ]
-    if all(mask is None for mask in nulls):
-        return np.concatenate(values), offsets, None
-    masks = [
-        np.zeros(v.shape, np.bool_) if m is None else m for v, m in zip(values, nulls, strict=True)
-    ]
-    return np.concatenate(values), offsets, np.concatenate(masks)
+    return np.concatenate(values), offsets, np.concatenate(nulls) if nulls else None
 
 
 @contextlib.contextmanager
