@@ -283,7 +283,8 @@ def _expand_on(device: torch.device, starts: Array, offsets: Array) -> Tensor:
     shifts, lengths = move(
         torch.from_numpy(np.stack([starts - offsets[:-1], lengths_of(offsets)])), device
     )
-    return torch.arange(total, device=device) + shifts.repeat_interleave(lengths, output_size=total)
+    firsts: Tensor = shifts.repeat_interleave(lengths, output_size=total)
+    return firsts + torch.arange(total, device=device)
 
 
 def take(values: Tensor, positions: Array) -> Tensor:

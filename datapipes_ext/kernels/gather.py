@@ -41,7 +41,7 @@ class Directory:
 
     def find(self, position: int) -> int:
         """`position` must be from 0 to the number of positions."""
-        which = self.table[position >> self.shift]
+        which: int = self.table[position >> self.shift]
         span = self.table[(position >> self.shift) + 1] - which + 1
         while span > 1:
             half = span // 2
