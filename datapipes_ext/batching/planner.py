@@ -81,7 +81,7 @@ class Planner:
 
     def plan(self, shuffler: Shuffler | None, steps: int | None = None, ranks: int = 1) -> Plan:
         """Plan an epoch for so many `ranks`. `steps` is what `steady_steps` gave, if anything."""
-        order, starts, stops = self._draw(shuffler, steps)
+        order, starts, stops = self.draw(shuffler, steps)
         is_sorted = self.sizes is not None or len(self._groups) > 1
         if shuffler and self.sizes is not None and ranks > 1 and len(starts):
             starts, stops = split_to(starts, stops, steps or len(starts))
@@ -97,7 +97,7 @@ class Planner:
     def _trial(self) -> tuple[int, int]:
         """The most batches in a few trial epochs, and the seed of the one that had them."""
         seeds = range(4 if self.rows < _FEW_ROWS else 1)
-        return max((len(self._draw(Shuffler(seed), None).starts), seed) for seed in seeds)
+        return max((len(self.draw(Shuffler(seed), None).starts), seed) for seed in seeds)
 
     @functools.cached_property
     def steady_steps(self) -> int:
@@ -114,7 +114,7 @@ class Planner:
         varies = self.rows >= _FEW_ROWS and np.ptp(self.extents, axis=0).any()
         return min(steps + math.isqrt(steps) // 2, self.rows) if varies else steps
 
-    def _draw(self, shuffler: Shuffler | None, most: int | None) -> Plan:
+    def draw(self, shuffler: Shuffler | None, most: int | None) -> Plan:
         """An order, and at most this many batches in it."""
         for _ in range(_REDRAWS):
             order, counts = self._order(shuffler)
@@ -123,7 +123,7 @@ class Planner:
             starts, stops = (np.concatenate([own[at] for own in cuts]) for at in _STARTS_AND_STOPS)
             if most is None or len(starts) <= most:
                 return Plan(order, starts, stops)
-        return self._draw(Shuffler(self._trial[1]), None)
+        return self.draw(Shuffler(self._trial[1]), None)
 
     def _order(self, shuffler: Shuffler | None) -> tuple[Array, Array]:
         """The rows of an epoch, group after group, and how many each group has."""

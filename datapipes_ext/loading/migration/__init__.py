@@ -1,16 +1,13 @@
-"""States of earlier formats. Nothing else knows that there were any."""
+"""States of formats 1 and 2. Nothing else knows that there were any.
 
-from collections.abc import Mapping
-from typing import Any
+Such a state counts the batches that were read, in orders and shares that have changed since.
+`upgrade` checks it against the pipe, and keeps its counts under "frozen". For as long as that epoch
+lasts, `rebuilt` gives the loader a pipe of just the rows that are left, in their old order.
 
-from ..model.step import Step
+The old engine either *sought* its place by arithmetic, on any ranks, or *replayed* the epoch on the
+same ranks and workers. `seeking` and `replaying` stand for those two ways.
+"""
 
+from .states import is_indexed, rebuilt, upgrade
 
-def upgrade(state: Mapping[str, Any], step: Step) -> dict[str, Any]:
-    """The entries in which the state of format 3 differs from that of a new loader for `step`."""
-    raise ValueError(f"Expected a state in format 1, 2 or 3; got format {state.get('version')}.")
-
-
-def rebuilt(step: Step, frozen: Any) -> Step:
-    """`step`, with the old orders that a state names under "frozen"."""
-    raise NotImplementedError
+__all__ = ["is_indexed", "rebuilt", "upgrade"]

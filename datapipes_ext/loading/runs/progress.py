@@ -28,7 +28,7 @@ def check_even(even: Any) -> bool | None:
 
 
 def run_of(step: Step, start: Start) -> Run:
-    return (IndexedRun if step.indexed else StreamRun)(step, start)
+    return (IndexedRun if migration.is_indexed(step, start.frozen) else StreamRun)(step, start)
 
 
 class Progress:
@@ -106,7 +106,7 @@ class Progress:
                 frozen=saved["frozen"],
             )
             if saved["position"] and (changed := self._changed(saved, start)):
-                if not self.step.indexed:
+                if not migration.is_indexed(self.step, start.frozen):
                     raise self._cannot_take_over(*changed)
                 # The pipe is built anew over what is left.
                 steps = start.steps_before + start.position
@@ -132,12 +132,12 @@ class Progress:
 
     def _changed(self, saved: Mapping[str, Any], start: Start) -> tuple[str, Any, Any] | None:
         now = self._readers(start)
-        if self.step.indexed and not self.step.has("is_slow"):
+        if migration.is_indexed(self.step, start.frozen) and not self.step.has("is_slow"):
             del now["num_workers"]
         return next(((key, saved[key], now[key]) for key in now if saved[key] != now[key]), None)
 
     def _cannot_take_over(self, name: str, saved: Any, now: Any) -> ValueError:
-        first = [step for step in self.step.walk() if not step.indexed][-1]
+        first = [self.step, *(step for step in self.step.walk() if not step.indexed)][-1]
         error = mismatch(name, saved, now, f"{first!r} is a stream, so ")
         return ValueError(
             f"{error} A pipe resumes on other ranks and workers if it reads tables, datasets or "
@@ -170,13 +170,14 @@ class Progress:
         saved = copy.deepcopy(dict(state))
         if saved.get("version") != FORMAT:
             blank = Progress(self.step).state(readers)
-            saved = blank | migration.upgrade(saved, self.step)
+            saved = blank | migration.upgrade(saved, self.step, by_loader=readers.pass_.is_seeded)
         ended, limit = saved.pop("cut_short", None), self._head.limit
         if ended and (limit is None or limit > ended["steps_before"] + ended["position"]):
             saved, ended = ended, None
         saved["pipeline"] = merged(saved["pipeline"], self._outline, data=_is_mid_epoch(saved))
         self._skip_to = None
-        self._start(readers, saved, saved["epoch"])  # to raise now, rather than at the first batch
+        # To raise now, rather than at the first batch.
+        run_of(self.step, self._start(readers, saved, saved["epoch"]))
         self.move_to(saved["epoch"])
         self._saved, self._cut_short = saved, ended
         return saved["seed"]  # type: ignore[no-any-return]

@@ -9,7 +9,6 @@ import operator
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
-from ...collate.inputs.forms import Samples
 from ..model.ranges import ENDLESS
 from ..model.restarts import Position, of_input, restart_point
 from ..model.seeds import seed_from, seeded
@@ -17,7 +16,7 @@ from ..model.step import Clock, Reader, Share, Step
 from ..sources.fingerprints import begin_alike
 from ..sources.iterables import Iterable as IterableSource
 from ..sources.torch_graphs import TorchGraph
-from ..steps.batches import Batch
+from ..steps.batches import Batch, EvenBatches
 from ..steps.maps import Map, Move
 from ..steps.planned import Bucket
 from .run import Delivery, Run, Start
@@ -232,37 +231,7 @@ def _evened(step: Step, reader: Reader) -> Step:
         share = Share(source, even=True, in_turns=in_turns)
         return step if source.endless or share.schedule(reader).repeats else share
     if isinstance(step, Batch | Bucket):
-        return _EvenBatches(step)
+        return EvenBatches(step)
     if (step.keeps_items and not step.endless) or isinstance(step, Map | TorchGraph):
         return step.with_inputs(*(_evened(each, reader) for each in step.inputs))
     return step
-
-
-class _EvenBatches(Step):
-    """A reader splits its first batches, or drops its last, to make as many as the other ranks."""
-
-    keeps_items = True
-
-    def _counts(self, reader: Reader) -> tuple[Any, Any]:
-        """How many batches this reader's rows make, and how many it is to make of them."""
-        own, rank = self.source.count(reader), reader.shard.ranks - 1 if self.drop_last else 0
-        other = self.source.count(reader._replace(shard=reader.shard._replace(rank=rank)))
-        rows = self.source.source.count(reader)
-        if own is None or other is None or rows is None:
-            return own, own
-        return own, min(own, other) if self.drop_last else max(own, min(other, rows))
-
-    def stream_size(self, reader: Reader) -> int | None:
-        return self._counts(reader)[1]  # type: ignore[no-any-return]
-
-    def stream(self, reader: Reader, position: Position) -> Iterator[Any]:
-        (own, wanted), given = self._counts(reader), position.get("given", 0)
-        missing = position.get("missing", 0 if own is None else max(wanted - own, 0))
-        batches = self.source.read(reader, of_input(position))
-        drops = own is not None and wanted < own
-        for batch in itertools.islice(batches, wanted - given if drops else None):
-            parts = min(missing + 1, len(batch))
-            missing, given = missing - (parts - 1), given + 1
-            for part in range(parts):
-                position.update(missing=missing, given=given, holds=part < parts - 1)
-                yield Samples(batch[len(batch) * part // parts : len(batch) * (part + 1) // parts])

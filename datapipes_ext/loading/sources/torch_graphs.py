@@ -94,6 +94,9 @@ class TorchGraph(Step):
     def seed(self, reader: Reader, shuffler: int) -> int:
         return seed_from(reader.pass_.seed_of(self), shuffler)
 
+    def opening_seed(self, reader: Reader) -> int:
+        return seed_from(reader.pass_.seed, reader.pass_.number)
+
     def stream(self, reader: Reader, position: Position) -> Iterator[Any]:
         if position.get("ended"):
             return
@@ -106,8 +109,9 @@ class TorchGraph(Step):
                 if not pass_.shuffles and hasattr(pipe, "set_shuffle"):
                     pipe.set_shuffle(False)
                     stack.callback(pipe.set_shuffle, True)
-            seed = seed_from(pass_.seed, pass_.number)
-            with samplers_seeded(self._wrapped if pass_.is_seeded else [], seed):
+            with samplers_seeded(
+                self._wrapped if pass_.is_seeded else [], self.opening_seed(reader)
+            ):
                 items = self._lending(loans, iter, self.pipe)
                 item = self._lending(loans, next, items, _END)
             while item is not _END:

@@ -11,7 +11,7 @@ from ...collate.inputs.forms import Samples
 from ...containers.runs import expand, offsets_of
 from ..model.index import Index, Left, Subset, halved
 from ..model.ranges import ENDLESS, Items, Ranges, as_array
-from ..model.restarts import Position
+from ..model.restarts import Position, of_input
 from ..model.step import Pass, Reader, Step, gathered
 from ..sources.datasets import within
 
@@ -143,3 +143,33 @@ class _Batches(Index):
     def stretch(self, item: int) -> range:
         rows, size = self._source.stretch(item * self._batch_size), self._batch_size
         return range(-(-rows.start // size), min(-(-rows.stop // size), self.size))
+
+
+class EvenBatches(Step):
+    """A reader splits its first batches, or drops its last, to make as many as the other ranks."""
+
+    keeps_items = True
+
+    def _counts(self, reader: Reader) -> tuple[Any, Any]:
+        """How many batches this reader's rows make, and how many it is to make of them."""
+        own, rank = self.source.count(reader), reader.shard.ranks - 1 if self.drop_last else 0
+        other = self.source.count(reader._replace(shard=reader.shard._replace(rank=rank)))
+        rows = self.source.source.count(reader)
+        if own is None or other is None or rows is None:
+            return own, own
+        return own, min(own, other) if self.drop_last else max(own, min(other, rows))
+
+    def stream_size(self, reader: Reader) -> int | None:
+        return self._counts(reader)[1]  # type: ignore[no-any-return]
+
+    def stream(self, reader: Reader, position: Position) -> Iterator[Any]:
+        (own, wanted), given = self._counts(reader), position.get("given", 0)
+        missing = position.get("missing", 0 if own is None else max(wanted - own, 0))
+        batches = self.source.read(reader, of_input(position))
+        drops = own is not None and wanted < own
+        for batch in itertools.islice(batches, wanted - given if drops else None):
+            parts = min(missing + 1, len(batch))
+            missing, given = missing - (parts - 1), given + 1
+            for part in range(parts):
+                position.update(missing=missing, given=given, holds=part < parts - 1)
+                yield Samples(batch[len(batch) * part // parts : len(batch) * (part + 1) // parts])

@@ -24,7 +24,7 @@ class Header(Order):
         return {"limit": self.limit}
 
     def arrange(self, pass_: Pass, shape: Mapping[str, int]) -> Index:
-        return _First(self.source.index(pass_), self.limit * pass_.ranks)
+        return First(self.source.index(pass_), self.limit * pass_.ranks)
 
     def _share(self, reader: Reader) -> int:
         return len(range(reader.shard.worker, self.limit, reader.shard.workers))
@@ -43,7 +43,7 @@ class Header(Order):
         return str(self.limit)
 
 
-class _First(Choice):
+class First(Choice):
     def __init__(self, source: Index, count: int) -> None:
         self._source, self.size = source, min(source.size, count)
 

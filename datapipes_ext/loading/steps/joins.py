@@ -26,7 +26,7 @@ class Zip(Order):
     def __init__(self, *sides: Step) -> None:
         _refuse_other_orders(sides)
         super().__init__(*(sides if all(side.indexed for side in sides) else _aligned(sides)))
-        self.endless = all(side.endless for side in sides)
+        self.sides, self.endless = sides, all(side.endless for side in sides)
         self.batched = all(side.batched for side in sides)
         self.drop_last = all(side.drop_last for side in sides)
 

@@ -60,13 +60,14 @@ def sample_batches(
         order = Shuffle(rows, seed=seed) if shuffle else rows
         defers = store_behind(rows) is not None
         return Gather(order, limits.batch_size, drop_last, label, defers=defers)
-    extents = _measure(source, by) if measures else {}
+    measured = _measure(source, by) if measures else {}
+    has_shapes = measures and len(source)
+    extents = _as_shapes(measured, by, lambda: source.get(0)) if has_shapes else measured
     make = functools.partial(
         Planner, len(source), limits, by_size=by is not None, drop_last=drop_last, draws=draws
     )
-    return Planned(
-        rows, make, sizing, extents, seed if shuffle or weights is not None else None, label
-    )
+    shuffles = shuffle or weights is not None
+    return Planned(rows, make, sizing, measured, extents, seed if shuffles else None, label)
 
 
 def _column(source: Step, given: Any) -> Any:
@@ -87,10 +88,8 @@ def _measure(source: Step, by: By) -> Extents:
         return {}
     store = store_behind(source)
     if store is None or callable(by):
-        extents = measure_rows(rows_in_order(source), by)
-    else:
-        extents = store.extents(names_in(by))
-    return _as_shapes(extents, by, lambda: source.get(0))
+        return measure_rows(rows_in_order(source), by)
+    return store.extents(names_in(by))
 
 
 def _as_shapes(extents: Extents, by: By, first_row: Callable[[], Any]) -> Extents:
@@ -130,12 +129,14 @@ class Planned(Order):
         source: Step,
         make_planner: Callable[[Extents], Planner],
         sizing: Sizing,
+        measured: Extents,
         extents: Extents,
         seed: int | None,
         label: str,
     ) -> None:
         super().__init__(source)
         self._make_planner, self.extents, self._label = make_planner, extents, label
+        self.measured = measured  # before columns of numbers became the axes of one field
         self.seed, self.shuffles = seed, seed is not None
         self._size_by(sizing)
         self.batched, self.drop_last = True, self.planner.drop_last
