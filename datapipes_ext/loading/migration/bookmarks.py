@@ -32,13 +32,7 @@ def restart_of(state: Mapping[str, Any], stream: Step, limits: int) -> dict[str,
             mark = mark.get("source", {})
         point = {"input": {"steps": steps, "input": _position(stream.source, mark)}}
         points.append({"given": steps, "at": steps, "point": point})
-    first_rows = notes.get("first_rows", [])
-    return {
-        "rank": notes["reader"][0],
-        "next": upcoming,
-        "first_rows": first_rows,
-        "workers": points,
-    }
+    return {"rank": notes["reader"][0], "next": upcoming, "first_rows": {}, "workers": points}
 
 
 def _position(step: Step, mark: Mapping[str, Any] | None) -> Position:

@@ -29,12 +29,12 @@ class Leg(NamedTuple):
         """Where each reader's unbroken run of batches begins, and where the last ends."""
         readers = np.arange(self.ranks * self.workers + 1)
         each, extra = divmod(batches, len(readers) - 1)
-        return readers * each + np.minimum(readers, extra)  # type: ignore[no-any-return]
+        return readers * each + np.minimum(readers, extra)
 
     def in_runs(self, batches: int) -> Array:
         """The batch of each turn, if each reader has an unbroken run of them."""
         taken, reader = np.divmod(np.arange(batches), self.ranks * self.workers)
-        return self.run_starts(batches)[reader] + taken  # type: ignore[no-any-return]
+        return self.run_starts(batches)[reader] + taken
 
 
 class Context(NamedTuple):
@@ -51,7 +51,7 @@ class Context(NamedTuple):
         return self._replace(readers=self.readers._replace(workers=1), legs=legs, is_rest=True)
 
     def leg(self, drop_last: bool) -> Leg:
-        """The readers. In the rest of an epoch they drop what they would have, and split nothing."""
+        """The readers. In the rest of an epoch they still drop batches, but split none."""
         return self.readers._replace(even=False) if self.is_rest and not drop_last else self.readers
 
     def during(self, leg: Leg, before: tuple[Leg, ...]) -> "Context":

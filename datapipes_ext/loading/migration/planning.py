@@ -102,7 +102,7 @@ class Sampling(NamedTuple):
         options: dict[str, Any] = {"by_size": by_size, "drop_last": step.drop_last, "draws": draws}
         return cls(rows, Planner(len(rows), limits, extents, **options), seed, Plans(len(rows)))
 
-    def index(self, pass_: Pass, context: Context) -> Index:
+    def batches(self, pass_: Pass, context: Context) -> Index:
         source, planner = self.rows.index(pass_), self.planner
         refuse_other_size(source, planner.rows)
         seeds = None if self.seed is None else (self.seed, pass_.seed, pass_.number)

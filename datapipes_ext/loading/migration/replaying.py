@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import IterDataPipe
@@ -14,6 +14,7 @@ from ..model.index import Index, Left
 from ..model.restarts import Position, of_input
 from ..model.step import Pass, Reader, Share, Step
 from ..packing.pooled import PooledPacking
+from ..sources.fingerprints import begin_alike
 from ..sources.iterables import Iterable, refuse_shares
 from ..sources.torch_graphs import TorchGraph
 from ..steps.batches import Batch, EvenBatches
@@ -47,7 +48,7 @@ def stream_of(step: Step, context: Context) -> Step:
     if isinstance(step, PooledPacking):
         stream.packing = old_packing(step.packing)
     evens = isinstance(step, Batch | Bucket) and context.readers.even and not context.format_1
-    return EvenBatches(stream) if evens else stream  # type: ignore[no-any-return]
+    return EvenBatches(stream) if evens else stream
 
 
 def _inputs(step: Step, context: Context) -> tuple[list[Step], Context]:
@@ -143,6 +144,27 @@ class Seeded(Step):
         return repr(self.source)
 
 
+class Checked(Seeded):
+    """Raises if the iterables begin with other rows than they did for the reader in `notes`."""
+
+    def __init__(self, source: Step, context: Context, notes: Mapping[str, Any]) -> None:
+        super().__init__(source, context, is_last=True)
+        self._notes = notes
+
+    def stream(self, reader: Reader, position: Position) -> Iterator[Any]:
+        compares = not position and reader.shard.rank == self._notes.get("reader", [None])[0]
+        saved, found = self._notes.get("first_rows", ()) if compares else (), reader.first_rows
+        for item in super().stream(reader, position):
+            for old, (number, *now) in zip(saved, (found or {}).values(), strict=False):
+                if not begin_alike([number, *old], [number, *now]):
+                    raise ValueError(
+                        "A wrapped iterable now begins this epoch with other rows than when the "
+                        "state was saved, so replaying it would repeat and lose rows. If only a "
+                        'random transform differs, delete state["notes"]["first_rows"].'
+                    )
+            yield item
+
+
 class _OldStep:
     """A copy of the step `given`, which behaves as that kind of step used to."""
 
@@ -206,10 +228,13 @@ class _ShardingFilter(ShardingFilter, _OldStep):
         return _own_turns(items, reader, rounds, position)
 
 
-def _own_turns(items: Iterator[Any], reader: Reader, rounds: int, position: Position) -> Any:
+def _own_turns(
+    items: Iterator[Any], reader: Reader, rounds: int, position: Position
+) -> Iterator[Any]:
     """A reader's turns at `items`, which are made under seeds that all readers share."""
     shard, seed = reader.shard, seeds.seed_from(*reader.pass_[:2], -1)
     size, seen = rounds * shard.total, position.get("seen", 0)
+    some: list[Any]
     while some := seeds.under_seed(seed + seen, list, itertools.islice(items, size)):
         own = some[(shard.number - seen) % shard.total :: shard.total]
         seen = position["seen"] = seen + len(some)

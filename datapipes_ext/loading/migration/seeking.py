@@ -99,7 +99,7 @@ def _planned(step: Gather | Planned, pass_: Pass, context: Context) -> Index:
             return parquet.batches(rows, pass_, context)
         rows = planning.kept_with(step, "packing", functools.partial(parquet.packing, rows))
     elif not planning.is_packed(step):
-        return planning.Sampling.of(step, format_1=context.format_1).index(pass_, context)
+        return planning.Sampling.of(step, format_1=context.format_1).batches(pass_, context)
     elif rows.packing.packer.overflow == "wrap":
         make = functools.partial(planning.Wrapping, rows.source, planning.old_packing(rows.packing))
         rows = planning.kept_with(step, "packing", make)

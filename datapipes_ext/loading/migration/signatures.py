@@ -71,7 +71,7 @@ def links(step: Step, version: int = 2) -> list[Link]:
 
 
 def _links(step: Step, version: int) -> Iterator[Link]:
-    pipe = step.pipe if isinstance(step, TorchGraph) else getattr(step, "data", None)
+    pipe: Any = step.pipe if isinstance(step, TorchGraph) else getattr(step, "data", None)
     if isinstance(step, TorchGraph) or (
         isinstance(step, Dataset) and isinstance(pipe, MapDataPipe)
     ):

@@ -42,6 +42,7 @@ def upgrade(state: Mapping[str, Any], step: Step, *, by_loader: bool) -> dict[st
         "format_1": format_1,
         "indexed": signatures.seeks(source, format_1),
         "taken_off": taken_off,
+        "notes": {key: own for key, own in state.get("notes", {}).items() if key != "bookmark"},
     }
     if frozen["indexed"]:
         steps = sum(leg.position // leg.ranks for leg in legs)
@@ -74,7 +75,7 @@ def rebuilt(step: Step, frozen: Any) -> Step:
         return seeking.Rest(step, context.after(legs))
     for limit in frozen["taken_off"]:
         step = ShardingFilter(step) if limit is None else Header(step, limit)
-    return replaying.Seeded(replaying.stream_of(step, context), context, is_last=True)
+    return replaying.Checked(replaying.stream_of(step, context), context, frozen["notes"])
 
 
 def _digest(step: Step) -> str:
