@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from .loading.packing.planned import PlannedPacking
 from .loading.packing.pooled import PooledPacking
 from .loading.packing.wrapped import WrappedPacking
 from .loading.sources.torch_graphs import OurPipe
-from .sequences.token_fields import TOKENS, has_labels
+from .sequences.token_fields import has_labels
 from .tables.base import store_of
 from .tree import records
 
@@ -90,21 +90,16 @@ def _as_laid_out(column: Tensor | Ragged, batch: Any) -> tuple[Tensor | Ragged, 
     return documents, (len(column), batch.length, *documents.shape[2:])
 
 
-def _labelled(batch: Any) -> list[bool]:
-    """Whether each document has a label, if the batch has labels and shows its documents."""
-    is_joined = isinstance(batch, Mapping) and "position_ids" in batch
-    found = None if is_joined and isinstance(batch.get(TOKENS), Tensor) else has_labels(batch)
-    return [] if found is None else found.tolist()
-
-
 def _describe_packing(packing: _Packing) -> str:
     tally, packer = packing.tally, packing.packing.packer
     fill = tally.packed_tokens / max(tally.rows * packer.length, 1)
+    unlabelled = f"\nLeft out, as the cut leaves them with no label: {tally.unlabelled:,}."
     return (
         f"{'In an epoch' if packing.indexed else 'So far'}, {tally.documents:,} documents fill "
         f"{fill:.2%} of {tally.rows:,} rows of {packer.length:,} tokens.\n"
         f"Longer than a row: {tally.too_long:,} (overflow={quote(packer.overflow)}). "
         f"Empty: {tally.empty:,}. Tokens lost: {tally.lost_tokens:,} of {tally.tokens:,}."
+        f"{unlabelled if tally.unlabelled else ''}"
     )
 
 
@@ -131,7 +126,8 @@ def padding_report(pipe: Iterable[Any], batches: int = 100) -> None:
     labelled: list[bool] = []
     for batch in itertools.islice(pipe, check_count("batches", batches, 1)):
         packed = batch if isinstance(batch, Padded | Tensor) else collate(batch, AS_IT_IS)
-        labelled += _labelled(batch)
+        if (found := has_labels(batch)) is not None:
+            labelled += found.tolist()
         for name, column in _columns(packed, ""):
             fields.setdefault(name, _Field()).add(*_as_laid_out(column, batch))
     if state is not None and state.get("position", 0) is not None:

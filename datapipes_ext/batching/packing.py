@@ -48,6 +48,7 @@ class Tally(NamedTuple):
     lost_tokens: int = 0
     rows: int = 0
     packed_tokens: int = 0  # those in the rows
+    unlabelled: int = 0  # long documents that are left out, as a cut leaves them with no label
 
     def plus(self, other: "Tally") -> "Tally":
         return Tally(*map(sum, zip(self, other, strict=True)))
@@ -63,7 +64,7 @@ class Packer:
             )
         self.length, self.overflow = check_count("length", length, 1), overflow
 
-    def tally(self, lengths: Array, first_document: int = 0) -> Tally:
+    def tally(self, lengths: Array, first_document: int = 0, unlabelled: int = 0) -> Tally:
         """Count what `cut` loses, and refuse long documents if `overflow` says so."""
         long = np.flatnonzero(lengths > self.length)
         if len(long) and self.overflow == "raise":
@@ -75,9 +76,11 @@ class Packer:
                 "all documents run on from row to row)."
             )
         lost = int(lengths[long].sum()) if self.overflow in ("truncate", "drop") else 0
-        lost -= len(long) * self.length * (self.overflow == "truncate")
+        lost -= (len(long) - unlabelled) * self.length * (self.overflow == "truncate")
         empty = len(lengths) - int(np.count_nonzero(lengths))
-        return Tally(len(lengths), int(lengths.sum()), empty, len(long), lost)
+        return Tally(
+            len(lengths), int(lengths.sum()), empty, len(long), lost, unlabelled=unlabelled
+        )
 
     def cut(self, lengths: Array) -> Pieces:
         """The pieces to pack, in the order of their documents. An empty document has none."""

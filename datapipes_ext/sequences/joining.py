@@ -18,7 +18,7 @@ from ..errors import describe, listed, quote
 from .forms import BOUNDARY_KEYS, Attention, Form
 from .probing import find_form, traits_of
 from .segments import Segments, Values, chained
-from .token_fields import KNOWN_FIELDS, TOKENS, TokenFields, read_parts
+from .token_fields import KNOWN_FIELDS, LABEL_FIELDS, TOKENS, TokenFields, read_parts
 
 # So that the function, which gets the model with each batch, tries it only once.
 _FOUND: weakref.WeakKeyDictionary[nn.Module, dict[Any, Form]] = weakref.WeakKeyDictionary()
@@ -87,8 +87,15 @@ class JoinSequences(TakesDeferred):
         tokens = _concatenated([part.tokens for part in parts])
         inputs: dict[str, Any] = {TOKENS: segments.spread_as_int64(tokens, self.padding)}
         given = {name for part in parts for name in part.columns}
-        if self._form.causal or ("labels" in given and "labels" not in self._named):
-            inputs["labels"] = self._labels(parts, tokens, segments)
+        # A causal model must not learn to predict a document's first token from the one before it.
+        causal = self._form.causal
+        if causal and LABEL_FIELDS.isdisjoint(given):
+            inputs["labels"] = segments.spread_as_int64(tokens, IGNORED, from_second=True)
+        elif causal or ("labels" in given and "labels" not in self._named):
+            labelled = parts if causal else _require("labels", parts)
+            labels = _concatenated([part.labels() for part in labelled])
+            inputs["labels"] = segments.spread_as_int64(labels, IGNORED, from_second=causal)
+            warn_if_none(inputs["labels"])
         inputs |= self._form.boundaries(segments)
         if len(given) > 1 or self._named:
             self._add_given_fields(inputs, given, parts, segments)
@@ -102,19 +109,6 @@ class JoinSequences(TakesDeferred):
             documents = chained([part.documents for part in parts])
             length = self.length or max([part.length or 0 for part in parts]) or None
         return Segments(rows, documents, length, first.device, self.multiple_of)
-
-    def _labels(self, parts: Sequence[TokenFields], tokens: Values, segments: Segments) -> Tensor:
-        causal = self._form.causal
-        if not causal:
-            _require("labels", parts)
-        labels = [part.labels() for part in parts]
-        are_tokens = all(own is part.tokens for own, part in zip(labels, parts, strict=True))
-        # A causal model would learn to predict a document's first token from the one before it.
-        values = tokens if are_tokens else _concatenated(labels)
-        spread = segments.spread_as_int64(values, IGNORED, from_second=causal)
-        if not are_tokens:
-            warn_if_none(spread)
-        return spread
 
     def _add_given_fields(
         self, inputs: dict[str, Any], given: set[Any], parts: Sequence[TokenFields], cells: Segments
@@ -193,10 +187,10 @@ def _require(name: Any, parts: Sequence[TokenFields]) -> Sequence[TokenFields]:
 def _concatenated(parts: Sequence[Values]) -> Values:
     if len(parts) == 1:
         return parts[0]
-    if all(type(part) is np.ndarray for part in parts):
+    dtypes = {part.dtype for part in parts}
+    if all(isinstance(dtype, np.dtype) for dtype in dtypes):
         # NumPy would make floats of uint64 and signed integers.
-        is_mixed = any(part.dtype != parts[0].dtype for part in parts)
-        return np.concatenate(parts, dtype=np.int64 if is_mixed else None, casting="unsafe")
+        return np.concatenate(parts, dtype=np.int64 if len(dtypes) > 1 else None, casting="unsafe")
     return torch.cat([torch.as_tensor(part) for part in parts])
 
 

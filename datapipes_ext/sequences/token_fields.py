@@ -24,6 +24,7 @@ from .segments import Values
 TOKENS = "input_ids"
 # These have a value for each token, wherever they are.
 TOKEN_FIELDS = ("labels", "shift_labels", "token_type_ids", "attention_mask", *LOSS_MASKS)
+LABEL_FIELDS = frozenset({"labels", *LOSS_MASKS})
 KNOWN_FIELDS = frozenset({TOKENS, *TOKEN_FIELDS, "seq_lengths", "position_ids"})
 
 _INTEGERS = frozenset(dtype for dtype in TO_NUMPY if category(dtype) <= INTEGER)
@@ -237,8 +238,8 @@ def read_parts(batch: Any, wanted: Collection[Any]) -> list[TokenFields]:
 def has_labels(batch: Any) -> Array | None:
     """Whether each document of a batch has a token to learn from, or None if nothing says."""
     try:
-        fields = TokenFields(batch, KNOWN_FIELDS)
-        if fields.columns.keys().isdisjoint({"labels", *LOSS_MASKS}):
+        fields = TokenFields(batch, LABEL_FIELDS | {TOKENS})
+        if fields.columns.keys().isdisjoint(LABEL_FIELDS):
             return None
         counts = offsets_of(_on_host(fields.labels()) != IGNORED)
     except (TypeError, ValueError):  # the labels are not those of its tokens

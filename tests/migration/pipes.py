@@ -28,6 +28,18 @@ def documents(count=40, first=0, longest=6):
     return [{"input_ids": [next(tokens) for _ in range(size)]} for size in sizes]
 
 
+def chats():
+    """Some long ones have no label before their fifth token. They are in chats.parquet too."""
+    return [
+        row | {"loss_mask": [int(at >= n % 6) for at in range(len(row["input_ids"]))]}
+        for n, row in enumerate(documents(60, longest=10))
+    ]
+
+
+def truncated(source, **options):
+    return source.pack_sequences(4, overflow="truncate", shuffle=True, **options)
+
+
 def dataset(count=41, first=0):
     return dx.as_datapipe(rows(count, first))
 
@@ -198,6 +210,11 @@ PIPES = {
     "packed, drop_last": lambda: packed(drop_last=True),
     "packed, split": lambda: overflowing("split", shuffle=True),
     "packed, truncate": lambda: overflowing("truncate", shuffle=True),
+    "packed chats": lambda: truncated(dx.Table.from_rows(chats())),
+    "packed chats, Parquet": lambda: truncated(
+        dx.read_parquet(STORED / "chats.parquet", 2, buffer_bytes=2000)
+    ),
+    "packed chats, pools": lambda: truncated(dx.as_datapipe(chats()), pool=7),
     "packed, drop": lambda: overflowing("drop", shuffle=True),
     "packed, wrap": lambda: overflowing("wrap"),
     "packed, wrap, shuffled": lambda: overflowing("wrap", shuffle=True),

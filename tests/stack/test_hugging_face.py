@@ -8,11 +8,11 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from datapipes_ext.epochs.context import Shard
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 import datapipes_ext as dx
 
+from ..loader.ranks import as_rank
 from ..reference import assert_same
 
 LINES = [line for line in Path(tokenize.__file__).read_text().splitlines() if line.strip()][:64]
@@ -63,7 +63,7 @@ def test_trainer_reaches_the_same_weights(tokenizer, rows, tmp_path):
 
 
 @pytest.mark.parametrize(("ranks", "workers"), [(1, 0), (1, 2), (2, 2), (3, 0)])
-def test_a_streaming_dataset_is_sharded_and_resumes(ranks, workers, monkeypatch):
+def test_a_streaming_dataset_is_sharded_and_resumes(ranks, workers):
     source = datasets.Dataset.from_list([{"id": i, "x": [1] * (i % 3)} for i in range(40)])
 
     def loader():
@@ -72,14 +72,12 @@ def test_a_streaming_dataset_is_sharded_and_resumes(ranks, workers, monkeypatch)
 
     seen = []
     for rank in range(ranks):
-        monkeypatch.setattr(
-            "datapipes_ext.epochs.ranks.this_rank", lambda _, r=rank: Shard(r, ranks)
-        )
-        saving, resumed = loader(), loader()
-        first_epoch = [batch["id"].tolist() for batch in saving]
-        head = list(itertools.islice(saving, 2))
-        resumed.load_state_dict(saving.state_dict())
-        second_epoch = [batch["id"].tolist() for batch in head + list(resumed)]
+        with as_rank(rank, ranks):
+            saving, resumed = loader(), loader()
+            first_epoch = [batch["id"].tolist() for batch in saving]
+            head = list(itertools.islice(saving, 2))
+            resumed.load_state_dict(saving.state_dict())
+            second_epoch = [batch["id"].tolist() for batch in head + list(resumed)]
         assert first_epoch != second_epoch
         seen += itertools.chain(*second_epoch)
     assert sorted(seen) == list(range(40))

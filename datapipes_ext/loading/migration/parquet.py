@@ -11,7 +11,6 @@ from ...batching.planner import fixed_offsets, split_to
 from ...containers.dtypes import Array
 from ...containers.runs import offsets_of
 from ..model.index import Index
-from ..model.plans import Plans
 from ..model.ranges import Ranges
 from ..model.step import Pass
 from ..packing.parquet import ParquetPacking
@@ -19,7 +18,7 @@ from ..packing.planned import Seeds
 from ..sources.parquet import Parquet, ParquetRows
 from ..sources.windows import Layout, Line, Window, Windows, layout_of
 from .legs import Context, Leg
-from .planning import Batches, old_packing, picked, recast
+from .planning import Batches, old_packing, picked, replanned
 
 _QUEUES_IN_FORMAT_1 = 8
 
@@ -112,7 +111,4 @@ class _Packing(ParquetPacking):
 
 
 def packing(step: Any) -> ParquetPacking:
-    old = recast(step, _Packing, packing=old_packing(step.packing), _plans=Plans(len(step.lengths)))
-    for cached in ("_trial", "row_count_varies"):
-        vars(old).pop(cached, None)
-    return old
+    return replanned(step, _Packing, packing=old_packing(step.packing))

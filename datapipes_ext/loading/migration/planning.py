@@ -142,6 +142,19 @@ def old_packing(packing: PackingOptions) -> PackingOptions:
     return recast(packing, PackingOptions, packer=recast(packing.packer, _Packer))
 
 
+def replanned(step: Any, kind: type[T], /, **changes: Any) -> T:
+    """A copy of `step` that also packs the documents which truncation leaves with no label."""
+    plans = Plans(len(step.lengths))
+    old = recast(step, kind, lengths_to_pack=step.lengths, _plans=plans, **changes)
+    for cached in ("_trial", "row_count_varies"):
+        vars(old).pop(cached, None)
+    return old
+
+
+def truncating(step: FittedPacking) -> FittedPacking:
+    return replanned(step, FittedPacking, pieces=step.packing.packer.cut(step.lengths))
+
+
 class Wrapping(FittedPacking):
     def arrange(self, pass_: Pass, shape: Mapping[str, int]) -> Index:
         seeds = self.packing.seed, pass_.seed, pass_.number

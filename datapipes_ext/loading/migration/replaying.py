@@ -14,6 +14,7 @@ from ..model.index import Index, Left
 from ..model.restarts import Position, of_input
 from ..model.step import Pass, Reader, Share, Step
 from ..packing.pooled import PooledPacking
+from ..packing.truncating import NONE
 from ..sources.fingerprints import begin_alike
 from ..sources.iterables import Iterable, refuse_shares
 from ..sources.torch_graphs import TorchGraph
@@ -206,6 +207,9 @@ class _Bucket(Bucket, _OldStep):
 
 
 class _PooledPacking(PooledPacking, _OldStep):
+    def unlabelled(self, documents: Any) -> Any:
+        return NONE  # truncation left no document out
+
     def read_pool(self, reader: Reader, items: Iterator[Any], first: int) -> list[Any]:
         if not reader.pass_.is_seeded:
             return self._read_pool(items)

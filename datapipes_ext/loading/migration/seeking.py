@@ -103,6 +103,8 @@ def _planned(step: Gather | Planned, pass_: Pass, context: Context) -> Index:
     elif rows.packing.packer.overflow == "wrap":
         make = functools.partial(planning.Wrapping, rows.source, planning.old_packing(rows.packing))
         rows = planning.kept_with(step, "packing", make)
+    elif rows.packing.packer.overflow == "truncate":
+        rows = planning.kept_with(step, "packing", functools.partial(planning.truncating, rows))
     return planning.packed_batches(rows, pass_, context)
 
 

@@ -11,14 +11,17 @@ from ...batching.orders import Shuffler
 from ...batching.packing import Packing, Pieces
 from ...containers.dtypes import Array
 from ...containers.runs import expand, lengths_of, offsets_of
+from ...sequences.token_fields import LABEL_FIELDS
+from ...tables.parquet.cursors import read_in_order
 from ..model.index import Index, RowNumbers
 from ..model.plans import Arrays
 from ..model.step import Pass
 from ..sources.parquet import Parquet, WindowLoader
-from ..sources.windows import Window, layout_of
+from ..sources.windows import IN_ORDER_BYTES, Window, layout_of
 from .documents import TableDocuments, concatenated, require_field
 from .options import PackingOptions
 from .planned import PackedRows, PlannedPacking, Seeds
+from .truncating import NONE, cut_documents, unlabelled_once_cut
 
 
 class ParquetPacking(PlannedPacking):
@@ -29,7 +32,8 @@ class ParquetPacking(PlannedPacking):
 
     def __init__(self, files: Parquet, packing: PackingOptions) -> None:
         require_field(packing.by, files.files.schema.names)
-        super().__init__(files, packing, files.lengths(packing.by))
+        lengths = files.lengths(packing.by)
+        super().__init__(files, packing, lengths, _unlabelled_once_cut(files, packing, lengths))
         self.files, self.shuffles = files, packing.shuffle or files.shuffles
         self._layout = layout_of(files.files, files.buffer_bytes, shuffle=self.shuffles)
 
@@ -46,7 +50,7 @@ class ParquetPacking(PlannedPacking):
 
     def _in_window(self, window: Window, seeds: Seeds) -> tuple[Pieces, Shuffler | None]:
         shuffler = Shuffler(self.files.seed, *seeds, window.places.start) if seeds else None
-        return self.packing.packer.cut(self.lengths[window.rows()]), shuffler
+        return self.packing.packer.cut(self.lengths_to_pack[window.rows()]), shuffler
 
     def pack(self, window: Window, seeds: Seeds) -> Packing:
         return self.packing.packer.pack(*self._in_window(window, seeds))
@@ -74,6 +78,20 @@ class ParquetPacking(PlannedPacking):
         return _PackedWindows(
             self, self.files.index(pass_), functools.partial(self.plan, pass_, shape)
         )
+
+
+def _unlabelled_once_cut(files: Parquet, packing: PackingOptions, lengths: Array) -> Array:
+    """This reads the tokens again, with their labels, but only if some with labels are cut."""
+    names = sorted(LABEL_FIELDS.intersection(files.files.schema.names) - {packing.by})
+    if not (names and len(cut_documents(lengths, packing))):
+        return NONE
+    found, first = [], 0
+    for table in read_in_order(files.files.only(packing.by, *names), IN_ORDER_BYTES):
+        numbers = np.arange(first, first + table.num_rows)
+        documents = TableDocuments(files.store(table), packing.by, numbers)
+        found.append(numbers[unlabelled_once_cut(documents, packing)])
+        first += table.num_rows
+    return np.concatenate(found)
 
 
 class _PackedWindows(PackedRows):

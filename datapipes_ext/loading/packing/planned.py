@@ -21,6 +21,7 @@ from ..sources.datasets import store_behind
 from ..steps.planned import refuse_other_size
 from .documents import Documents, RowDocuments, TableDocuments
 from .options import PackingOptions
+from .truncating import emptied, unlabelled_once_cut
 
 Seeds: TypeAlias = tuple[int, ...] | None  # None for no shuffling
 
@@ -42,10 +43,13 @@ class PlannedPacking(Order):
 
     name = "pack_sequences"
 
-    def __init__(self, source: Step, packing: PackingOptions, lengths: Array) -> None:
+    def __init__(
+        self, source: Step, packing: PackingOptions, lengths: Array, unlabelled: Array
+    ) -> None:
         super().__init__(source)
         self.packing, self.lengths, self.shuffles = packing, lengths, packing.shuffle
-        self._tally, self._plans = packing.packer.tally(lengths), Plans(len(lengths))
+        self.lengths_to_pack, self._plans = emptied(lengths, unlabelled), Plans(len(lengths))
+        self._tally = packing.packer.tally(lengths, unlabelled=len(unlabelled))
 
     def count_rows(self, seeds: Seeds) -> int:
         raise NotImplementedError
@@ -62,7 +66,7 @@ class PlannedPacking(Order):
 
     @functools.cached_property
     def checksum(self) -> str:
-        return f"{zlib.crc32(np.ascontiguousarray(self.lengths).data):08x}"
+        return f"{zlib.crc32(np.ascontiguousarray(self.lengths_to_pack).data):08x}"
 
     @functools.cached_property
     def _trial(self) -> tuple[int, Seeds]:
@@ -150,8 +154,9 @@ class FittedPacking(PlannedPacking):
 
     def __init__(self, source: Step, packing: PackingOptions) -> None:
         self.documents = documents_of(source, packing.by)
-        super().__init__(source, packing, self.documents.lengths)
-        documents, firsts, sizes = packing.packer.cut(self.lengths)
+        unlabelled = unlabelled_once_cut(self.documents, packing)
+        super().__init__(source, packing, self.documents.lengths, unlabelled)
+        documents, firsts, sizes = packing.packer.cut(self.lengths_to_pack)
         firsts = firsts if firsts.any() else np.broadcast_to(np.int64(0), len(firsts))
         self.pieces = Pieces(compact(documents), firsts, sizes)
 

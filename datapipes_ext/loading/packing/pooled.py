@@ -7,10 +7,12 @@ import numpy as np
 
 from ...batching.orders import Shuffler
 from ...batching.packing import Packing, Pieces, Tally
+from ...containers.dtypes import Array
 from ..model.restarts import Position, restart_point
 from ..model.step import Reader, Step
 from .documents import RowDocuments, documents_in
 from .options import PackingOptions
+from .truncating import emptied, unlabelled_once_cut
 
 POOL = 10_000
 
@@ -80,6 +82,9 @@ class PooledPacking(Step):
             if (point := restart_point(inner)) is not None:
                 points[first] = point
 
+    def unlabelled(self, documents: RowDocuments) -> Array:
+        return unlabelled_once_cut(documents, self.packing)
+
     def _pack(
         self,
         held: dict[int, Any],
@@ -92,8 +97,11 @@ class PooledPacking(Step):
         packer, numbers = self.packing.packer, np.fromiter(held, np.int64, len(held))
         documents = RowDocuments([*held.values()].__getitem__, len(held), self.packing.by, numbers)
         older = numbers.searchsorted(first)
-        self.tally = self.tally.plus(packer.tally(documents.lengths[older:], first))
-        fresh = packer.cut(documents.lengths[older:])
+        # The older documents have labels, or they would not be waiting.
+        unlabelled = self.unlabelled(documents)
+        tally = packer.tally(documents.lengths[older:], first, len(unlabelled))
+        self.tally = self.tally.plus(tally)
+        fresh = packer.cut(emptied(documents.lengths, unlabelled)[older:])
         parts = (
             waiting._replace(documents=numbers.searchsorted(waiting.documents)),
             fresh._replace(documents=fresh.documents + older),
