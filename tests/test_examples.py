@@ -21,9 +21,7 @@ def assert_learns(result):
     assert losses[-1] < 0.9 * losses[0]
 
 
-@pytest.mark.parametrize(
-    "name", ["demo", "hierarchical_tagger", "pytorch_frame_model", "recommender"]
-)
+@pytest.mark.parametrize("name", ["demo", "hierarchical_tagger", "pytorch_frame_model"])
 def test_the_loss_falls(name):
     if name == "pytorch_frame_model":
         pytest.importorskip("torch_frame")
@@ -55,3 +53,10 @@ def test_a_bad_json_line_is_named(bad, tmp_path):
     (tmp_path / "a.jsonl").write_bytes(good * 3 + b"\n" + bad + b"\n" + good)
     with pytest.raises(SystemExit, match=r"a\.jsonl, line 5: "):
         runpy.run_path(EXAMPLES / "corpus.py")["load_documents"](tmp_path / "a.jsonl")
+
+
+def test_the_recommender_serves_a_request_from_its_saved_encoders():
+    result = run("recommender")
+    assert_learns(result)
+    last, *recommended = map(int, re.findall(r"sku-(\d+)", result.stdout)[1:])
+    assert (last + 1) % 500 in recommended  # which is what the generated customers do most
