@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, Dataset, Subset
 from torch.utils.data.datapipes.iter import IterableWrapper
 from torch.utils.data.datapipes.map import SequenceWrapper
 
@@ -85,11 +85,13 @@ class Resumable(Stream):
     """Rewinds its state as it ends, as many do."""
 
     start = done = 0
+    reads = 0  # by all in this process
 
     def __iter__(self):
         start, self.start = self.start, 0
         for row in range(start, len(self.items)):
             self.done = row + 1
+            Resumable.reads += 1
             yield self.items[row]
         self.done = 0
 
@@ -122,6 +124,33 @@ class SelfSharding(Unsized):
         if ranks.is_initialized():
             items = items[ranks.get_rank() :: ranks.get_world_size()]
         return iter(items[worker.id :: worker.num_workers] if worker else items)
+
+
+class Holding(Dataset):
+    """A dataset of the user's, whose lists format 2 took a digest of."""
+
+    def __init__(self, items):
+        self.items, self.cache = items, [None] * len(items)
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, index):
+        self.cache[index] = index
+        return self.items[index]
+
+
+def pictures():
+    return dx.Table.from_rows({"id": n, "height": 1 + n % 5, "width": 1 + n % 3} for n in range(41))
+
+
+def rezipped(pipe):
+    first, second = pipe.map(twice).unzip(2)
+    return first.zip(second)
+
+
+def twice(row):
+    return row, row
 
 
 def stream(kind=Stream, count=41, first=0):
@@ -184,6 +213,9 @@ PIPES = {
     "table, max_cells, by, padded": lambda: (
         table().sample_batches(max_cells=8, by="items", shuffle=True).pad_nested(multiple_of=2)
     ),
+    "table, by two numbers": lambda: pictures().sample_batches(
+        max_cells=20, by=["height", "width"], shuffle=True
+    ),
     "view": lambda: table(60).split([0.7, 0.3])[0].sample_batches(3, shuffle=True),
     "subset": lambda: dx.as_datapipe(Subset(table(60), range(7, 50))).sample_batches(3),
     # Map-style datasets
@@ -199,6 +231,11 @@ PIPES = {
     "dataset, sharding_filter, batch": lambda: dataset().sharding_filter().map(dict).batch(3),
     "dataset, planned": lambda: dataset().map(dict).sample_batches(3, shuffle=True),
     "dataset, planned by": lambda: dataset().sample_batches(max_cells=6, by=items_in, shuffle=True),
+    "dataset of the user's": lambda: dx.as_datapipe(Holding(rows())).sample_batches(
+        3, shuffle=True
+    ),
+    "dataset, batch, sharding_filter": lambda: dataset().shuffle().batch(2).sharding_filter(),
+    "dataset, unzip": lambda: rezipped(dataset()).batch(3),
     "datasets, zip": lambda: dataset().zip(dataset(45, 1000)).batch(3),
     "datasets, concat": lambda: dataset(20).concat(dataset(21, 1000)).shuffle().batch(3),
     "batches, batch": lambda: shuffled(size=2).batch(2),
@@ -274,6 +311,8 @@ PIPES = {
     "cycle, stateful": lambda: stream(Resumable, 13).sharding_filter().batch(3).cycle(3),
     "header": lambda: shuffled(90).header(9),
     "header, Parquet": lambda: parquet(2, shuffle=True).header(9),
+    "header, mixed pipes": lambda: dx.mix([shuffled(60), shuffled(60, 1000)]).header(9),
+    "header, concat": lambda: parquet(2, shuffle=True).header(9).concat(shuffled(12, 1000)),
     "header, batch": lambda: dataset(90).shuffle().header(20).batch(2),
     "header, stream": lambda: stream(Unsized, 90).sharding_filter().batch(2).header(9),
     "zip": lambda: shuffled().zip(shuffled(first=1000)),
@@ -302,6 +341,16 @@ PIPES = {
     "filter, sharding_filter": lambda: dataset().shuffle().filter(most).sharding_filter().batch(3),
     "filter by chance": lambda: dataset().shuffle().filter(by_chance).batch(3),
     "filter by chance, stream": lambda: stream().filter(by_chance).sharding_filter().batch(3),
+    "filter by chance, moved": lambda: (
+        dataset(90).filter(by_chance).to_device("cpu").filter(by_chance).batch(2)
+    ),
+    "stream, unzip": lambda: rezipped(stream().sharding_filter()).batch(3),
+    "torch's stream, shuffles itself": lambda: dx.as_datapipe(
+        IterableWrapper(SelfShuffling(rows())).sharding_filter().shuffle(buffer_size=5).batch(3)
+    ),
+    "stream, DataLoader with a generator": lambda: dx.as_datapipe(
+        DataLoader(rows(), 2, shuffle=True, collate_fn=list, generator=torch.Generator())
+    ).sharding_filter(),
     "unbatch": lambda: shuffled(size=2).unbatch().batch(3),
     "bucket": lambda: dataset().shuffle().bucket_by_size(max_cells=6, pool=9),
     "batches, shuffle": lambda: shuffled().shuffle(buffer_size=4),

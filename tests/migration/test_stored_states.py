@@ -94,6 +94,14 @@ def test_the_next_epoch_is_that_of_a_new_loader(case):
         ("table, shuffled", lambda: pipes.table(41, 4).sample_batches(3, shuffle=True, seed=5)),
         ("dataset, shuffle, batch", lambda: pipes.dataset(41, 4).shuffle().batch(3)),
         ("dataset, shuffle, batch", lambda: pipes.dataset().batch(3).shuffle()),
+        ("table", lambda: pipes.table().sample_batches(3, within=[0] * 41)),
+        ("mixed datasets", lambda: dx.mix({"a": pipes.rows(30), "b": pipes.rows(9, 1000)})),
+        (
+            "dataset of the user's",
+            lambda: dx.as_datapipe(pipes.Holding(pipes.rows()[::-1])).sample_batches(
+                3, shuffle=True
+            ),
+        ),
         ("packed, wrap", lambda: pipes.overflowing("split")),
         ("Parquet, shuffled", lambda: pipes.parquet(shuffle=True, seed=6)),
         ("mixed pipes", lambda: dx.mix(pipes.batch_pipes()[::-1])),
@@ -104,7 +112,74 @@ def test_the_next_epoch_is_that_of_a_new_loader(case):
     ],
 )
 def test_another_pipe_or_other_data_refuses_it(saved, other):
-    state = next(case["state"] for case in CASES if case["pipe"] == saved)
-    pipe = other().pad_nested() if saved == "table, shuffled" else other()
-    with pytest.raises(ValueError, match="state"):
-        dx.Loader(pipe).load_state_dict(state)
+    with pytest.raises(ValueError, match="The state was saved with"):
+        loaded(other(), state_of(saved))
+
+
+def state_of(pipe, ranks=1):
+    cases = (case for case in CASES if case["pipe"] == pipe)
+    return next(case["state"] for case in cases if case["state"]["world_size"] == ranks)
+
+
+def loaded(pipe, state):
+    loader = dx.Loader(pipe)
+    loader.load_state_dict(state)
+    return loader
+
+
+@pytest.mark.parametrize(
+    ("pipe", "build"),
+    [
+        ("header", lambda: pipes.shuffled(90)),
+        ("header, Parquet", lambda: pipes.parquet(2, shuffle=True)),
+    ],
+)
+def test_a_higher_limit_and_a_new_map_go_on_with_the_other_rows(pipe, build):
+    case = next(c for c in CASES if c["pipe"] == pipe and c["state"]["world_size"] == 3)
+    rest = rows_in([*loaded(build().map(lambda batch: batch["id"]).header(99), case["state"])])
+    read_before = 3 * 2 * len(next(iter(build()))["id"])
+    assert len(set(rest)) == len(rest) == len(rows_in([*build()])) - read_before
+    assert set(rest) > set(spelt(case["owed"]))
+
+
+def test_the_steps_before_count_towards_the_length():
+    assert len(loaded(pipes.shuffled(90).header(9), state_of("header"))) == 9
+    assert len(loaded(pipes.PIPES["stream"](), state_of("stream"))) == 14
+
+
+def test_the_batch_size_stays_until_the_epoch_ends():
+    state = loaded(pipes.table().sample_batches(3), state_of("table")).state_dict()
+    with pytest.raises(ValueError, match="batch sizes cannot change"):
+        loaded(pipes.table().sample_batches(4), state)
+
+
+def test_what_was_replayed_needs_the_same_ranks():
+    with pytest.raises(ValueError, match="world_size"):
+        loaded(pipes.PIPES["dataset, shuffle, batch"](), state_of("dataset, shuffle, batch", 3))
+
+
+def test_a_replay_that_begins_with_other_rows_raises():
+    pipe = dx.as_datapipe(pipes.Stream(pipes.rows()[::-1])).sharding_filter().batch(3)
+    with pytest.raises(ValueError, match="other rows"):
+        list(loaded(pipe, state_of("stream")))
+
+
+@pytest.mark.parametrize(
+    "pipe",
+    ["stream, stateful", "cycle, stateful", "mixed streams, stateful", "packed in pools, stateful"],
+)
+def test_a_dataset_with_a_state_is_not_read_from_its_start(pipe):
+    reads = []
+    for state in (state_of(pipe), state_of(pipe) | {"notes": {}}):
+        pipes.Resumable.reads = 0
+        list(loaded(pipes.PIPES[pipe](), state))
+        reads.append(pipes.Resumable.reads)
+    assert reads[0] <= reads[1] - 7
+
+
+def test_a_pipe_takes_the_state_of_its_dataset_which_it_used_to_give_as_its_own():
+    pipe = pipes.stream(pipes.Resumable).batch(3)
+    with pytest.raises(ValueError, match="Expected a state"):
+        loaded(pipe, {"next_row": 30})
+    pipe.load_state_dict({"next_row": 30})
+    assert rows_in([*pipe]) == [*range(30, 41)]

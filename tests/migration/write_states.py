@@ -22,7 +22,7 @@ HISTORIES = [
 WITH_WORKERS = {
     "dataset, shuffle, batch", "packed in pools, stateful", "Parquet, filter", "cycle, filter",
     "mixed streams, all", "header, stream", "stream, shuffle", "stream, stateful",
-    "filter by chance",
+    "filter by chance", "header, mixed pipes",
 }  # fmt: skip
 OTHER_READERS = [Run(1, 0, False), Run(4, 0, False)]
 

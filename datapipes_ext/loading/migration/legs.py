@@ -42,13 +42,13 @@ class Context(NamedTuple):
 
     readers: Leg
     format_1: bool
-    numbers: Mapping[int, int]  # by its id, the number from which a step gets its seed
+    numbers: Mapping[int, int]  # see `signatures.seed_numbers`
     legs: tuple[Leg, ...] = ()  # the earlier ones
     in_turns: bool = False  # under a zip, readers took turns even where jumping is slow
     is_rest: bool = False  # today's loader shares these items out, so they stay in their order
 
     def after(self, legs: tuple[Leg, ...]) -> "Context":
-        return self._replace(readers=self.readers._replace(workers=1), legs=legs, is_rest=True)
+        return self._replace(legs=legs, is_rest=True)
 
     def leg(self, drop_last: bool) -> Leg:
         """The readers. In the rest of an epoch they still drop batches, but split none."""

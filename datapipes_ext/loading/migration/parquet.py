@@ -18,7 +18,7 @@ from ..packing.planned import Seeds
 from ..sources.parquet import Parquet, ParquetRows
 from ..sources.windows import Layout, Line, Window, Windows, layout_of
 from .legs import Context, Leg
-from .planning import Batches, old_packing, picked, replanned
+from .planning import Batches, Chosen, old_packing, replanned
 
 _QUEUES_IN_FORMAT_1 = 8
 
@@ -100,7 +100,7 @@ def batches(step: Parquet, pass_: Pass, context: Context) -> Index:
     offsets = _batch_offsets(left.size, size, context.leg(drop_last), drop_last)
     turns = context.turns(len(offsets) - 1)
     starts = offsets[turns] % max(left.size, 1)
-    return Batches(picked(source, left.size, left.take), starts, starts + np.diff(offsets)[turns])
+    return Batches(Chosen(source, left.size, left.take), starts, starts + np.diff(offsets)[turns])
 
 
 class _Packing(ParquetPacking):

@@ -13,11 +13,11 @@ from ...batching.planner import Limits, Plan, Planner
 from ...containers.dtypes import Array
 from ...containers.runs import expand, offsets_of
 from ..model.index import Index, halved
-from ..model.plans import Plans
+from ..model.plans import Arrays, Plans
 from ..model.ranges import Items, as_array
 from ..model.step import Pass, Step
 from ..packing.options import PackingOptions
-from ..packing.planned import FittedPacking, FittedRows, PackedRows
+from ..packing.planned import FittedPacking, FittedRows, PackedRows, Seeds
 from ..steps.batches import Gather
 from ..steps.planned import Planned, refuse_other_size
 from ..steps.shuffles import Picked, Shuffle
@@ -72,8 +72,14 @@ class Batches(Index):
         return range(self.size)
 
 
-def picked(source: Index, size: int, numbers: Callable[[Items], Items]) -> Index:
-    return Picked(source, size, lambda: numbers)
+class Chosen(Picked):
+    """The items of `source` that `numbers` gives for the first `size` positions."""
+
+    def __init__(self, source: Index, size: int, numbers: Callable[[Items], Items]) -> None:
+        super().__init__(source, size, lambda: numbers)
+
+    def stretch(self, item: int) -> range:
+        return range(self.size)
 
 
 # sample_batches
@@ -111,7 +117,7 @@ class Sampling(NamedTuple):
         bounds = context.batches(
             starts, stops, drop_last=planner.drop_last, in_runs=False, at_least=steps or 0
         )
-        return Batches(picked(source, len(order), order.take), *bounds)
+        return Batches(Chosen(source, len(order), order.take), *bounds)
 
     def _plan(self, seeds: tuple[int, ...] | None, steps: int | None) -> Plan:
         shuffler = Shuffler(*seeds) if seeds else None
@@ -156,14 +162,16 @@ def truncating(step: FittedPacking) -> FittedPacking:
 
 
 class Wrapping(FittedPacking):
+    """Its plan also holds the pieces, since they are cut anew in each pass."""
+
+    def lay_out(self, seeds: Seeds) -> Arrays:
+        packed = self.packing.packer.pack(self.pieces, Shuffler(*seeds) if seeds else None)
+        return packed.offsets, packed.order, *packed.pieces
+
     def arrange(self, pass_: Pass, shape: Mapping[str, int]) -> Index:
-        seeds = self.packing.seed, pass_.seed, pass_.number
-        shuffler = Shuffler(*seeds) if self.shuffles else None
-        pieces, order, offsets = self.packing.packer.pack(self.pieces, shuffler)
-        source, rows = self.source.index(pass_), len(offsets) - 1
-        return FittedRows(
-            self.packing, source, rows, self.documents, pieces, lambda: (offsets, order)
-        )
+        source, plan = self.source.index(pass_), self.plan(pass_._replace(folder=None), shape)
+        rows, pieces = len(plan[0]) - 1, Pieces(*plan[2:])
+        return FittedRows(self.packing, source, rows, self.documents, pieces, lambda: plan)
 
 
 def packed_batches(step: Any, pass_: Pass, context: Context) -> Index:

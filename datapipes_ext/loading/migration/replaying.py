@@ -1,6 +1,7 @@
 """The pipes that used to resume by replaying, as streams that give each reader its old items."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -27,6 +28,7 @@ from ..steps.maps import Map, Move
 from ..steps.mixes import Mix
 from ..steps.planned import Bucket
 from ..steps.shuffles import ShuffleBuffer
+from ..steps.unzip.columns import Column
 from . import seeds
 from .legs import Context
 from .planning import old_packing, recast
@@ -85,8 +87,8 @@ def _has_own_order(side: Step) -> bool:
 
 
 def _regrouping(step: Step) -> tuple[Any, ...]:
-    is_source = isinstance(step, ShardingFilter | Mix | Zip | TorchGraph) or not step.inputs
-    if is_source or seeks(step, False):
+    is_source = isinstance(step, ShardingFilter | Mix | Zip | TorchGraph | Column)
+    if is_source or not step.inputs or seeks(step, False):
         return ()
     earlier = tuple(each for source in step.inputs for each in _regrouping(source))
     if isinstance(step, Map):
@@ -116,24 +118,22 @@ class _OfReaders(Old):
 
 
 class Seeded(Step):
-    """Makes each item under the old seed of its step. The loader puts the generators back."""
+    """Makes each item under the old seed of its step."""
 
-    def __init__(self, source: Step, context: Context, *, is_last: bool = False) -> None:
+    def __init__(self, source: Step, context: Context, *, follows_move: bool = False) -> None:
         super().__init__(source)
         self.defers, self._format_1 = source.defers, context.format_1
-        self._first = (is_last and any(isinstance(each, Move) for each in source.walk())) << 48
+        self._first = follows_move << 48  # so that it has other seeds than the move's source
 
     def stream(self, reader: Reader, position: Position) -> Iterator[Any]:
         pass_, shard = reader.pass_, reader.shard
         is_seeded = pass_.is_seeded and self.source.has("runs_user_code")
+        seeding = seeds.under_format_1 if self._format_1 else seeds.under_format_2
         items = self.source.read(reader, of_input(position))
         for done in itertools.count(position.get("steps", 0)):
             step = self._first + shard.worker + done * shard.workers
-            if is_seeded and self._format_1:
-                seeds.set_seed(seeds.seed_from(pass_.seed, pass_.number, shard.rank) + step)
-            elif is_seeded:
-                seeds.set_state_for_step(pass_, shard.rank, step)
-            if (item := next(items, _END)) is _END:
+            make = functools.partial(next, items, _END)
+            if (item := seeding(pass_, shard.rank, step, make) if is_seeded else make()) is _END:
                 return
             position["steps"] = done + 1
             yield item
@@ -146,14 +146,15 @@ class Seeded(Step):
 
 
 class Checked(Seeded):
-    """Raises if the iterables begin with other rows than they did for the reader in `notes`."""
+    """Raises if the iterables begin with other rows than when this rank saved the state."""
 
-    def __init__(self, source: Step, context: Context, notes: Mapping[str, Any]) -> None:
-        super().__init__(source, context, is_last=True)
-        self._notes = notes
+    def __init__(self, source: Step, context: Context, frozen: Mapping[str, Any]) -> None:
+        super().__init__(source, context, follows_move=frozen["follows_move"])
+        self._notes = frozen["notes"]
 
     def stream(self, reader: Reader, position: Position) -> Iterator[Any]:
-        compares = not position and reader.shard.rank == self._notes.get("reader", [None])[0]
+        is_own = reader.shard.rank == self._notes.get("reader", [None])[0]
+        compares = is_own and not position.get("steps")
         saved, found = self._notes.get("first_rows", ()) if compares else (), reader.first_rows
         for item in super().stream(reader, position):
             for old, (number, *now) in zip(saved, (found or {}).values(), strict=False):
@@ -180,7 +181,7 @@ class _Iterable(Iterable, _OldStep):
     _seed: int | None = None
 
     def opening_seed(self, reader: Reader) -> int:
-        self._seed = seeds.seed_from(*reader.pass_[:2]) + self.context.numbers[id(self.given)]
+        self._seed = seeds.seed_from(*reader.pass_[:2]) + self.context.numbers[id(self.token)]
         # Format 1 left the generator of a DataLoader at the seed that its user gave it.
         return 0 if self.context.format_1 else self._seed
 
@@ -192,14 +193,14 @@ class _Iterable(Iterable, _OldStep):
 
 class _ShuffleBuffer(ShuffleBuffer, _OldStep):
     def seed(self, reader: Reader) -> int:
-        return self.shuffle_seed(reader, self.given)
+        return self.shuffle_seed(reader, self.token)
 
 
 class _Bucket(Bucket, _OldStep):
     def seeds(self, reader: Reader) -> tuple[int, ...]:
         if not reader.pass_.is_seeded:
             return super().seeds(reader)
-        return (self.shuffle_seed(reader, self.given),)
+        return (self.shuffle_seed(reader, self.token),)
 
     def measure(self, rows: list[Any]) -> Extents:
         extents = measure_rows(rows, self.by)

@@ -44,12 +44,21 @@ def set_seed(seed: int) -> None:
     torch.default_generator.manual_seed(random.getrandbits(63))
 
 
-def set_state_for_step(pass_: Pass, rank: int, step: int) -> None:
+def under_format_1(pass_: Pass, rank: int, step: int, make: Callable[[], T]) -> T:
+    return under_seed(seed_from(pass_.seed, pass_.number, rank) + step, make)
+
+
+def under_format_2(pass_: Pass, rank: int, step: int, make: Callable[[], T]) -> T:
     """Format 2 filled the generators with random words for each batch, rather than seed them."""
     shuffler = Shuffler(pass_.seed, pass_.number, rank)
     shuffler._bits.advance(step * (_WORDS + 1))
     words = shuffler.words(_WORDS + 1)
     of_python, of_numpy = words[:_WORDS].view(np.uint32).reshape(2, _WORDS)
-    random.setstate((3, (*of_python.tolist(), _WORDS), None))
-    np.random.set_state(("MT19937", of_numpy, _WORDS, 0, 0.0))
-    torch.default_generator.manual_seed(int.from_bytes(words[-1:].tobytes()))
+
+    def call() -> T:
+        random.setstate((3, (*of_python.tolist(), _WORDS), None))
+        np.random.set_state(("MT19937", of_numpy, _WORDS, 0, 0.0))
+        torch.default_generator.manual_seed(int.from_bytes(words[-1:].tobytes()))
+        return make()
+
+    return seeded(0, call)

@@ -3,7 +3,7 @@
 import collections
 import functools
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -49,10 +49,18 @@ class Old(Step):
 
 
 class Rest(Order, Old):
-    """What the earlier legs have left of an epoch, as one order."""
+    """What the earlier legs have left of an epoch, as one order.
+
+    What lay within the saved `limit` comes first, and the loader stops at today's limit.
+    """
+
+    def __init__(self, source: Step, context: Context, limit: int | None) -> None:
+        super().__init__(source, context)
+        self._limit = limit
 
     def arrange(self, pass_: Pass, shape: Mapping[str, int]) -> Index:
-        return index_of(self.source, pass_, self.context)
+        cut = self._limit and _cut_in_runs(self.source, self._limit, pass_, self.context)
+        return EndToEnd(cut) if cut else index_of(self.source, pass_, self.context)
 
     def index(self, pass_: Pass, left: Left = None) -> Index:
         return _Uncounted(self, pass_, left)
@@ -82,9 +90,10 @@ def index_of(step: Step, pass_: Pass, context: Context) -> Index:
         case Mix():
             return _Mixed(step, pass_, context)
         case Header():
-            steps = step.limit - sum(-(-leg.position // leg.ranks) for leg in context.legs)
-            source = index_of(step.source, pass_, context)
-            return First(source, max(steps, 0) * context.readers.ranks)
+            if cut := _cut_in_runs(step.source, step.limit, pass_, context):
+                return cut[0]
+            steps = _steps_left(step.limit, context.legs)
+            return First(index_of(step.source, pass_, context), steps * context.readers.ranks)
         case Zip():
             context = paired(step, pass_, context)
     return step.with_inputs(*(Old(each, context) for each in step.inputs)).index(pass_)
@@ -117,7 +126,7 @@ def _batches(step: Batch, pass_: Pass, context: Context) -> Index:
 
 
 def _shuffled(step: Shuffle, pass_: Pass, context: Context, size: int) -> Callable[[Items], Items]:
-    generator = random.Random(shuffle_seed(pass_, context.numbers[id(step)]))
+    generator = random.Random(shuffle_seed(pass_, context.numbers[id(step.token)]))
     if context.format_1:
         order = as_array(generator.sample(range(size), size)[::-1])
     else:
@@ -130,7 +139,27 @@ def _shuffled(step: Shuffle, pass_: Pass, context: Context, size: int) -> Callab
 def _untaken(index: Index, context: Context) -> Index:
     """What is left of items that were never split."""
     taken = sum(leg.position for leg in context.legs)
-    return planning.picked(index, max(index.size - taken, 0), lambda items: as_array(items) + taken)
+    return planning.Chosen(index, max(index.size - taken, 0), lambda items: as_array(items) + taken)
+
+
+def _steps_left(limit: int, legs: Iterable[Leg]) -> int:
+    return max(limit - sum(-(-leg.position // leg.ranks) for leg in legs), 0)
+
+
+def _cut_in_runs(step: Step, limit: int, pass_: Pass, context: Context) -> list[Index] | None:
+    """The rest up to a limit, and after it, if that cuts short the unbroken run of each reader."""
+    *earlier, last = context.legs or [context.readers._replace(position=0)]
+    readers, stop = last.ranks * last.workers, _steps_left(limit, earlier) * last.ranks
+    has_runs = any(each.is_slow or isinstance(each, Mix) for each in step.walk())
+    if not (context.is_rest and has_runs and readers > 1) or step.endless:
+        return None
+    whole = index_of(step, pass_, context.during(last, tuple(earlier)))
+    if stop >= whole.size:
+        return None
+    turns = np.arange(last.position, stop)
+    turns = turns[np.argsort(turns % readers, kind="stable")]
+    beyond = context.after((*earlier, last._replace(position=stop)))
+    return [planning.Chosen(whole, len(turns), turns.take), index_of(step, pass_, beyond)]
 
 
 def paired(step: Zip, pass_: Pass | None, context: Context) -> Context:

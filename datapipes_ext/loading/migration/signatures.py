@@ -24,6 +24,8 @@ from ..steps.maps import Map
 from ..steps.mixes import Mix, MixedRows
 from ..steps.planned import Bucket, Planned
 from ..steps.shuffles import Shuffle, ShuffleBuffer
+from ..steps.unzip.columns import Column
+from ..steps.unzip.in_order import StreamColumn
 from . import digests
 from .planning import Sampling, is_packed
 
@@ -40,7 +42,7 @@ def inputs_of(step: Step) -> tuple[Step, ...]:
 
 
 def is_map_style(step: Step) -> bool:
-    if type(step) is Batch or isinstance(step, Map | Zip | Concat):
+    if type(step) is Batch or isinstance(step, Map | Zip | Concat | Column):
         return is_map_style(inputs_of(step)[0])
     return isinstance(step, Dataset | MixedRows)
 
@@ -82,6 +84,8 @@ def _links(step: Step, version: int) -> Iterator[Link]:
         takes_seed = isinstance(step, Shuffle | ShuffleBuffer | Bucket | PooledPacking)
         takes_seed |= isinstance(step, Mix) and seeks(step, False)
         yield Link(step, _step_signature(step, version), takes_seed)
+        if isinstance(step, StreamColumn):
+            yield Link(step.unzip, f"pipe(buffer_size={step.unzip.buffer_size})")
         for each in inputs_of(step):
             yield from _links(each, version)
 
@@ -189,10 +193,11 @@ def _telling(parts: list[str]) -> list[str]:
     return [*itertools.dropwhile(lambda part: part.startswith(_LIMIT), parts)]
 
 
-def limits_in(state: Mapping[str, Any]) -> int:
-    """How many times `header` stood at the end of the saved pipe."""
+def limits_in(state: Mapping[str, Any]) -> list[int]:
+    """The limit of each `header` at the end of the saved pipe."""
     parts = (part for part in state.get("pipeline", "").split(" < ") if part != _NO_OPTIONS)
-    return len([*itertools.takewhile(lambda part: part.startswith(_LIMIT), parts)])
+    last = itertools.takewhile(lambda part: part.startswith(_LIMIT), parts)
+    return [int(part[len(_LIMIT) : -1]) for part in last]
 
 
 def _data_digests(subject: Any) -> str:
@@ -239,8 +244,15 @@ def _mismatch(how: str) -> ValueError:
 
 
 def seed_numbers(step: Step) -> dict[int, int]:
-    """By its id, the place of each iterable among those, and of each random link among those."""
+    """The place of each iterable among those, and of each random link among those.
+
+    The keys are the ids of torch's pipes, and of the tokens of our steps.
+    """
     found = links(step)
     iterables = [link for link in found if isinstance(link.subject, Iterable)]
     kinds = iterables, [link for link in found if link.takes_seed]
-    return {id(link.subject): number for kind in kinds for number, link in enumerate(kind)}
+    return {
+        id(link.subject.token if isinstance(link.subject, Step) else link.subject): number
+        for kind in kinds
+        for number, link in enumerate(kind)
+    }

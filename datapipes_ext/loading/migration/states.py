@@ -10,7 +10,7 @@ from ..sources.iterables import Iterable
 from ..steps.batches import Batch
 from ..steps.filters import Filter, ShardingFilter
 from ..steps.headers import Header
-from ..steps.maps import Map
+from ..steps.maps import Map, Move
 from . import replaying, seeking, signatures
 from .bookmarks import restart_of
 from .legs import Context, Leg
@@ -35,12 +35,14 @@ def upgrade(state: Mapping[str, Any], step: Step, *, by_loader: bool) -> dict[st
     if not legs:
         return new
     source, taken_off = _without_last_steps(step)
-    format_1 = state.get("format_1", True)
+    format_1, limits = state.get("format_1", True), signatures.limits_in(state)
     frozen = {
         "pipeline": _digest(source),
         "legs": [*map(list, legs)],
         "format_1": format_1,
         "indexed": signatures.seeks(source, format_1),
+        "limit": min(limits, default=None),
+        "follows_move": 0 < _moves(source) == _moves(step),  # a last move seeded its own source
         "taken_off": taken_off,
         "notes": {key: own for key, own in state.get("notes", {}).items() if key != "bookmark"},
     }
@@ -53,7 +55,7 @@ def upgrade(state: Mapping[str, Any], step: Step, *, by_loader: bool) -> dict[st
         "world_size": ranks,
         "num_workers": readers.workers,
         **({} if format_1 else {"even": readers.even}),
-        "restart": restart_of(state, rebuilt(source, frozen), signatures.limits_in(state)),
+        "restart": restart_of(state, rebuilt(source, frozen), len(limits)),
     }
 
 
@@ -72,10 +74,10 @@ def rebuilt(step: Step, frozen: Any) -> Step:
     legs, format_1 = tuple(Leg(*leg) for leg in frozen["legs"]), frozen["format_1"]
     context = Context(legs[-1], format_1, signatures.seed_numbers(step))
     if frozen["indexed"]:
-        return seeking.Rest(step, context.after(legs))
+        return seeking.Rest(step, context.after(legs), frozen["limit"])
     for limit in frozen["taken_off"]:
         step = ShardingFilter(step) if limit is None else Header(step, limit)
-    return replaying.Checked(replaying.stream_of(step, context), context, frozen["notes"])
+    return replaying.Checked(replaying.stream_of(step, context), context, frozen)
 
 
 def _digest(step: Step) -> str:
@@ -93,6 +95,10 @@ def _without_last_steps(step: Step) -> tuple[Step, list[int | None]]:
             steps.append(step.limit if isinstance(step, Header) else None)
         step = step.source
     return step, [*itertools.dropwhile(lambda limit: limit is not None, steps)][::-1]
+
+
+def _moves(step: Step) -> int:
+    return sum(isinstance(each, Move) for each in step.walk())
 
 
 def _stateful_dataset(step: Step) -> Iterable | None:
