@@ -22,6 +22,7 @@ SUITES = [
     "ragged",
     "features",
     "parquet",
+    "corpora",
     "loading",
     "workers",
     "pipes",

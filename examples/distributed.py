@@ -1,37 +1,100 @@
-"""Train with DDP on a packed mix of two corpora, and pick up after a crash on any number of ranks.
+"""Pre-train on two corpora with DDP, and pick up after a crash on any number of ranks.
 
 Usage: torchrun --standalone --nproc-per-node 2 examples/distributed.py FOLDER
 
-Stop it at any time, and run the same command again. On as many ranks as before it ends with the
-weights of an unbroken run. On any other number it still reads every line that the epoch owes.
+The first run tokenizes raw text from Parquet, and writes each corpus to FOLDER once. Stop it at
+any time, and run it again, on other ranks or with other --weights if you like. It goes on from
+its last checkpoint, and no row of a corpus comes again before the rest of that corpus has.
 """
 
 import argparse
-import collections
-import json
+import contextlib
 import os
 import signal
+import sysconfig
 from pathlib import Path
+from pydoc_data.topics import topics
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 import torch.distributed as dist
-from corpus import load_documents, number_values
+import torch.nn.functional as F
 from torch import nn
 
 import datapipes_ext as dx
 
-EPOCHS = 2
+END = 256  # each byte is a token, and this one ends a document
+LENGTH, ROWS = 64, 4  # of a micro-batch
+MICRO_BATCHES = 4  # in a step, over all ranks
 SAVE_EVERY = 5
 
 
-def build_corpus():
-    """Lines of code, of which the long ones are drawn as often as the many short ones."""
-    documents = load_documents()[:20]
-    words = number_values(documents, "words")
-    lines = [[words[word] for word in line] for document in documents for line in document["words"]]
-    table = dx.Table.from_arrow({"input_ids": lines, "line": range(len(lines))})
-    is_long = torch.tensor([len(line) > 6 for line in lines])
-    return dx.mix([table.take(is_long), table.take(~is_long)], weights=[1, 1]), len(words)
+def raw_text():
+    """Python's own source and its language reference, in paragraphs."""
+    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))[:20]
+    code = [path.read_text(encoding="utf-8", errors="replace") for path in sources]
+    return {
+        "code": "\n\n".join(code).split("\n\n"),
+        "prose": "".join(topics.values()).split("\n\n"),
+    }
+
+
+def tokenize(batch):
+    return {"input_ids": [[*text.encode(), END] for text in batch["text"]]}
+
+
+def prepare(folder):
+    """Tokenize each corpus in workers. A table that exists is whole, even after a crash."""
+    for name, paragraphs in raw_text().items():
+        raw, stored = folder / f"{name}.parquet", folder / f"{name}.arrow"
+        if not stored.exists():
+            pq.write_table(pa.table({"text": paragraphs}), raw, row_group_size=500)
+            pipe = dx.read_parquet(raw, 256).map(tokenize).pack_nested(dtype=torch.int16)
+            # This rank reads alone, so it must get all of the rows.
+            table = dx.Table.write(dx.Loader(pipe, num_workers=2, distributed=False), stored)
+            print(f"{name}: {len(table):,} documents, {table.lengths('input_ids').sum():,} tokens")
+
+
+def make_loader(folder, weights, steps, device):
+    tables = {name: dx.Table.open(folder / f"{name}.arrow") for name in weights}
+    rows = {
+        name: table.pack_sequences(LENGTH, overflow="wrap", shuffle=True)
+        for name, table in tables.items()
+    }
+    # All rows have as many tokens, so the weights are shares of the tokens.
+    batches = dx.mix(rows, weights, stop="never").batch(ROWS).join_sequences(attention="mask")
+    pipe = batches.batch(max(MICRO_BATCHES // dist.get_world_size(), 1)).header(steps)
+    return dx.Loader(pipe, num_workers=1, device=device)
+
+
+class Model(nn.Module):
+    """One layer of attention, which the mask keeps within each document."""
+
+    def __init__(self, width=32):
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(END + 1, width), nn.Embedding(LENGTH, width)
+        self.attend, self.predict = nn.Linear(width, 3 * width), nn.Linear(width, END + 1)
+
+    def forward(self, input_ids, position_ids, attention_mask, **_):
+        hidden = self.tokens(input_ids) + self.positions(position_ids)
+        parts = self.attend(hidden)[:, None].chunk(3, -1)
+        return self.predict(hidden + F.scaled_dot_product_attention(*parts, attention_mask)[:, 0])
+
+
+def accumulate(model, micro_batches):
+    """Add the gradient of the mean loss over all label tokens of the step, on all ranks."""
+    count = sum((batch["labels"][:, 1:] != -100).sum() for batch in micro_batches)
+    dist.all_reduce(count)
+    mean = 0
+    for batch in micro_batches:
+        with contextlib.nullcontext() if batch is micro_batches[-1] else model.no_sync():
+            logits = model(**batch)[:, :-1]
+            loss = F.cross_entropy(logits.mT, batch["labels"][:, 1:], reduction="sum") / count
+            (loss * dist.get_world_size()).backward()  # DDP divides by the number of ranks
+        mean += loss.detach()
+    dist.all_reduce(mean)
+    return mean
 
 
 def save(checkpoint, path):
@@ -40,33 +103,17 @@ def save(checkpoint, path):
     path.with_suffix(".partial").replace(path)
 
 
-def report(folder, corpus):
-    """Compare the lines that all runs and ranks have logged with those of the corpus."""
-    logs = [(int(path.name.split("-")[0]), path) for path in folder.glob("*.jsonl")]
-    read = collections.defaultdict(collections.Counter)
-    for start, path in logs:
-        # The next run took the steps after its checkpoint again.
-        end = min((other for other, _ in logs if other > start), default=float("inf"))
-        for epoch, step, lines in map(json.loads, path.read_text().splitlines()):
-            read[epoch].update(lines if step <= end else ())
-    planned = collections.Counter(corpus["line"].tolist())
-    for epoch, lines in sorted(read.items()):
-        lost, repeated = (planned - lines).total(), (lines - planned).total()
-        print(f"epoch {epoch + 1}: {lines.total()} lines read, {lost} lost, {repeated} repeated")
-
-
-def main(folder, even, crash_at):
+def main(folder, weights, steps, crash_at):
     on_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
     device = f"cuda:{os.environ['LOCAL_RANK']}" if on_gpus else "cpu"
     dist.init_process_group("nccl" if on_gpus else "gloo")
-    corpus, words = build_corpus()
-    pipe = corpus.pack_sequences(64, 4, overflow="truncate", shuffle=True)
-    pipe = pipe.join_sequences(attention="positions", extra=["line"])
-    loader = dx.Loader(pipe, num_workers=1, even=even, device=device)
+    if dist.get_rank() == 0:
+        prepare(folder)
+    dist.barrier()
 
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Embedding(words, 16), nn.Linear(16, words)).to(device)
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
+    loader, model = make_loader(folder, weights, steps, device), Model().to(device)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
     parts = {"model": model, "optimizer": optimizer, "loader": loader}
     path, step = folder / "checkpoint.pt", 0
     if path.exists():
@@ -75,44 +122,29 @@ def main(folder, even, crash_at):
         for name, part in parts.items():
             part.load_state_dict(checkpoint[name])
     parallel = nn.parallel.DistributedDataParallel(model)
-    if dist.get_rank() == 0:
-        for stale in folder.glob(f"{step}-*.jsonl"):  # of a run that saved nothing
-            stale.unlink()
-    dist.barrier()
-    log = (folder / f"{step}-{dist.get_rank()}.jsonl").open("w", buffering=1)
 
-    for epoch in range(loader.epoch, EPOCHS):
-        # With even=False some ranks have a step fewer, and join() stands in for them.
-        with parallel.join(enable=even is False):
-            for batch in loader:
-                logits = parallel(batch["input_ids"][:, :-1])
-                loss = nn.functional.cross_entropy(logits.mT, batch["labels"][:, 1:])
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-                step += 1
-                print(json.dumps([epoch, step, batch["line"].values.tolist()]), file=log)
-                # The state of rank 0 serves all ranks, however many there are next time.
-                if step % SAVE_EVERY == 0 and dist.get_rank() == 0:
-                    states = {name: part.state_dict() for name, part in parts.items()}
-                    save(states | {"step": step}, path)
-                    print(f"epoch {epoch + 1}/{EPOCHS}  step {step}  loss {loss:.4f}", flush=True)
-                if step == crash_at:
-                    os.kill(os.getpid(), signal.SIGKILL)
-        steps = torch.tensor(step, device=device)
-        dist.all_reduce(steps, dist.ReduceOp.MAX)
-        step = int(steps)
-    if dist.get_rank() == 0:
-        save(model.state_dict(), folder / "weights.pt")
-        report(folder, corpus)
+    for micro_batches in loader if step < steps else ():
+        optimizer.zero_grad()
+        loss = accumulate(parallel, micro_batches)
+        optimizer.step()
+        step += 1
+        # The state of rank 0 serves all ranks, however many there are next time.
+        if dist.get_rank() == 0 and (step % SAVE_EVERY == 0 or step == steps):
+            save({name: part.state_dict() for name, part in parts.items()} | {"step": step}, path)
+            used = "  ".join(f"{name} {passes:.3%}" for name, passes in loader.passes.items())
+            print(f"step {step}  loss {loss:.4f}  {used}", flush=True)
+        if step == crash_at:
+            os.kill(os.getpid(), signal.SIGKILL)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="where to keep the checkpoint and the logs")
-    parser.add_argument("--uneven", action="store_true", help="let the ranks take unequal steps")
+    parser.add_argument("folder", type=Path, help="where to keep the corpora and the checkpoint")
+    parser.add_argument("--weights", type=float, nargs=2, default=[3, 1], metavar=("CODE", "PROSE"))
+    parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--crash-at", type=int, help="kill the process after this step")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    main(arguments.folder, False if arguments.uneven else None, arguments.crash_at)
+    weights = dict(zip(["code", "prose"], arguments.weights, strict=True))
+    main(arguments.folder, weights, arguments.steps, arguments.crash_at)

@@ -6,11 +6,14 @@ cdef int _GUESSES
 @cython.final
 cdef class Index:
     cdef readonly int64_t rows, size
-    cdef int64_t width, origin, unit
-    cdef const uint8_t[::1] offsets, documents, lengths
+    cdef int64_t width, origin, unit, sequences
+    cdef const uint8_t[::1] data
 
-@cython.locals(value=int64_t, byte=int64_t)
-cdef int64_t _read(const uint8_t[::1] data, int64_t number, int64_t width) except? -2
+@cython.locals(first=int64_t, second=int64_t, third=int64_t, fourth=int64_t)
+cdef int64_t _word(Index index, int64_t at) except? -2
+
+@cython.locals(low=int64_t, high=int64_t)
+cdef int64_t _read(Index index, int64_t at, int64_t width) except? -2
 
 @cython.locals(start=int64_t, stop=int64_t, number=int64_t, count=int64_t, end=int64_t)
 cdef int64_t _start(Index index, int64_t row, bint checks_length) except? -2

@@ -16,54 +16,58 @@ class Index:
     """Where each of `rows` lists begins among `size` items. It reads little-endian bytes.
 
     Args:
-        offsets: a number of `width` bytes for each list, which is `origin` plus `unit` for each
-            item before it. Without them, all the lists are equally long.
-        documents: as in Megatron's index, the int64 number of each row's first list.
-        lengths: with `documents`, the int32 length of each list.
+        data: an offset of `width` bytes for each list, which is `origin` plus `unit` for each item
+            before it. Without any, all the lists are equally long.
+        sequences: their number, if `data` is the body of Megatron's index: the int32 length of
+            each sequence, its int64 offset, and the int64 number of each row's first sequence.
     """
 
     def __init__(
         self,
         rows: int,
         size: int,
-        offsets: Any = b"",
+        data: Any = b"",
         width: int = 8,
         origin: int = 0,
         unit: int = 1,
-        documents: Any = b"",
-        lengths: Any = b"",
+        sequences: int = -1,
     ) -> None:
-        self.rows, self.size, self.width, self.origin, self.unit = rows, size, width, origin, unit
-        self.offsets, self.documents, self.lengths = offsets, documents, lengths
+        self.rows, self.size, self.data, self.width = rows, size, memoryview(data), width
+        self.origin, self.unit, self.sequences = origin, unit, sequences
 
 
-def _read(data: Any, number: int, width: int) -> int:
-    if not 0 <= number < len(data) // width:
+def _read(index: Index, at: int, width: int) -> int:
+    if not 0 <= at <= len(index.data) - width:
         return -1
-    value = 0
-    for byte in range(width):
-        value = 256 * value + data[(number + 1) * width - 1 - byte]
-    return value
+    low, high = _word(index, at), _word(index, at + 4) if width == 8 else 0
+    return low | high << 32
+
+
+def _word(index: Index, at: int) -> int:
+    first, second = index.data[at], index.data[at + 1]
+    third, fourth = index.data[at + 2], index.data[at + 3]
+    return first | second << 8 | third << 16 | fourth << 24
 
 
 def _start(index: Index, row: int, checks_length: bool) -> int:
     """The first item of a row, or a negative number at a fault."""
+    count, end = index.sequences, index.size * index.unit
     if row == index.rows:
         return index.size
-    if not len(index.offsets):
+    if not len(index.data):
         return row * (index.size // index.rows)
-    if not len(index.documents):
-        start = _read(index.offsets, row, index.width) - index.origin
-        return start if start <= index.size else -1
-    number, count, end = _read(index.documents, row, 8), len(index.lengths) // 4, index.size
-    if number == count:
-        return end
-    start = _read(index.offsets, number, 8)
+    if count < 0:
+        start = _read(index, row * index.width, index.width) - index.origin
+        return start if start <= end else -1
+    number = _read(index, 12 * count + 8 * row, 8)
+    if not 0 <= number < count:
+        return index.size if number == count else -1
+    start = _read(index, 4 * count + 8 * number, 8)
     if checks_length:
-        stop = end * index.unit if number == count - 1 else _read(index.offsets, number + 1, 8)
-        if start % index.unit or stop - start != _read(index.lengths, number, 4) * index.unit:
+        stop = end if number == count - 1 else _read(index, 4 * count + 8 * number + 8, 8)
+        if start % index.unit or stop - start != _read(index, 4 * number, 4) * index.unit:
             return -1
-    return start // index.unit if start <= end * index.unit else -1
+    return start // index.unit if 0 <= start <= end else -1
 
 
 def _owner(bounds: NDArray[Any], value: int) -> int:

@@ -138,6 +138,11 @@ class Loader:
         return Start(Pass(self.seed, folder=folder), shard, self._even)
 
     @property
+    def _evens_ranks(self) -> bool:
+        """Whether this rank gets only a share of the rows, of which some may come twice."""
+        return self._even is not False and self._readers().shard.ranks > 1
+
+    @property
     def epoch(self) -> int:
         """The epoch that is under way, or else the next one."""
         return self._progress.epoch if self._announced is None else self._announced

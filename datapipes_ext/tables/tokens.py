@@ -1,14 +1,16 @@
 """The lists of a column as one stream of tokens, which can be cut anywhere."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ..containers.deferred import Numbers
 from ..containers.dtypes import Array
 from ..containers.runs import corrupt_offsets, expand, offsets_of
-from .columns.numbers import NumberColumn
 from .list_index import ListIndex
-from .store import Store
+
+if TYPE_CHECKING:
+    from .store import Store
 
 
 class Cuts(NamedTuple):
@@ -31,15 +33,16 @@ class TokenStream:
         return cls(ListIndex.of_offsets([offsets_of(lengths)]))
 
     @classmethod
-    def of_column(cls, store: Store, name: Any) -> "TokenStream | None":
-        """The stream of a column, if it holds lists. Unless it is a view, this reads none."""
+    def of_column(cls, store: "Store", name: Any) -> "TokenStream":
+        """The stream of a column of lists. Unless the table is a view, this reads none of them."""
         column = store.columns[name]
-        is_lists = isinstance(column, NumberColumn) and column.axes
+        is_lists = isinstance(column, Numbers) and column.axes
         if is_lists and store.rows is None and column.index is None:
             outer = column.axes[0]
             return cls(outer if type(outer) is ListIndex else ListIndex.of_offsets(outer.arrays))
         lengths = store.lengths(name)
-        return None if lengths is None else cls.of_lengths(lengths)
+        assert lengths is not None
+        return cls.of_lengths(lengths)
 
     def cut(self, starts: Array, stops: Array) -> Cuts:
         """The pieces of documents from each start to its stop, which must be greater."""

@@ -24,6 +24,7 @@ from torch.utils.data import DataLoader, Subset
 import datapipes_ext as dx
 from datapipes_ext.tables.mapped import files, paging, writing
 
+from ..loader.ranks import as_rank
 from ..reference import assert_same
 from .token_files import bare
 
@@ -186,6 +187,17 @@ def test_a_write_that_is_killed_at_any_point_leaves_the_old_table(tmp_path, smal
         assert contents(dx.Table.open(tmp_path)) == contents(dx.Table.from_arrow(PLAIN))
     assert calls > 10 and dx.Table.open(tmp_path)["id"].tolist() == list(range(60))
     assert os.listdir(tmp_path) == ["a.arrow"]
+
+
+def test_a_rank_writes_only_its_share_if_it_says_so(tmp_path):
+    pipe = dx.Table.from_arrow({"id": range(10)}).sample_batches(2)
+    for rank in (0, 1):
+        with as_rank(rank, 2):
+            with pytest.raises(ValueError, match="distributed=False"):
+                dx.Table.write(dx.Loader(pipe), tmp_path / "all")
+            assert len(dx.Table.write(dx.Loader(pipe, distributed=False), tmp_path / "all")) == 10
+            dx.Table.write(dx.Loader(pipe, even=False), tmp_path / f"{rank}.arrow")
+    assert sorted(dx.Table.open(tmp_path)["id"].tolist()) == list(range(10))
 
 
 def test_two_writers_of_one_path_do_not_both_succeed(tmp_path):

@@ -17,6 +17,7 @@ from datapipes_ext.tables.base import store_of
 from datapipes_ext.tables.tokens import TokenStream
 
 from ..kernels.test_loops import WILD, from_source
+from ..reference import assert_same
 from .token_files import CODES, bare, llm_c, megatron, sparse
 
 SEQUENCES = st.lists(st.integers(0, 100), max_size=6)
@@ -189,7 +190,8 @@ def test_the_loops_stay_within_any_index(loops, data):
         return values.astype(dtype).tobytes()
 
     count, size = data.draw(st.integers(0, 6)), data.draw(st.integers(0, 12))
-    index = loops.Index(count, size, numbers("<i8"), 8, 0, 2, numbers("<i8"), numbers("<i4"))
+    body, sequences = numbers("<i4") + numbers("<i8") + numbers("<i8"), data.draw(WILD)
+    index = loops.Index(count, size, body, unit=1 + (sequences >= 0), sequences=sequences)
     parts = [index], np.array([0, count]), np.array([0, size])
     wanted, out = np.array([data.draw(WILD)]), np.zeros(2, np.int64)
     if loops.locate_rows(*parts, wanted, out) < 0:
@@ -249,16 +251,63 @@ def within_memory(nbytes):
 
 
 @pytest.mark.parametrize("document", [None, 10**6])
-def test_a_trillion_tokens_open_without_being_read(document, tmp_path):
+def test_a_trillion_tokens_are_shuffled_and_resumed_in_little_memory(document, tmp_path):
     try:
         path = sparse(tmp_path / "a.bin", 10**12, document)
     except OSError:
         pytest.skip("the filesystem has no sparse files of this size")
-    dx.Table.from_tokens(bare(tmp_path / "small.bin", TOKENS), dtype="uint16")  # for the imports
-    with within_memory(200_000):
-        store = store_of(dx.Table.from_tokens(path, dtype="uint16"))
-        assert len(store) == 10**12 // (document or 10**12) and store.fingerprint()
-        stream = TokenStream.of_column(store, "input_ids")
-        cuts = stream.cut(np.array([10**12 - 10**6 - 3]), np.array([10**12 - 10**6 + 4]))
-        assert cuts.sizes.tolist() == ([3, 4] if document else [7])
+
+    def loaders(path):
+        table = dx.Table.from_tokens(path, dtype="uint16")
+        rows = table.pack_sequences(1000, 2, overflow="wrap", shuffle=True)
+        yield dx.Loader(rows.join_sequences(attention="positions"))
+        yield dx.Loader(table.sample_batches(2, shuffle=True).pad_nested(max_length=1000).cycle())
+
+    for loader in loaders(bare(tmp_path / "small.bin", TOKENS)):
+        next(iter(loader))  # for the imports
+    with within_memory(500_000):
+        for loader, resumed in zip(loaders(path), loaders(path), strict=True):
+            batches = iter(loader)
+            assert next(batches)["input_ids"].shape[1] == 1000
+            resumed.load_state_dict(loader.state_dict())
+            assert_same(next(iter(resumed)), next(batches))
+        assert len(next(loaders(path))) == 10**12 // 2000
     path.unlink()
+
+
+@given(st.lists(st.integers(0, 9), max_size=12), st.integers(1, 12), st.integers(1, 3), st.data())
+def test_wrapped_rows_are_cuts_that_hold_each_token_once(new_folder, lengths, length, size, data):
+    ids = itertools.count()
+    documents = [[next(ids) for _ in range(count)] for count in lengths]
+    total, options = sum(lengths), {"overflow": "wrap", "shuffle": data.draw(st.booleans())}
+    sources = [*tables_of(documents, new_folder())]
+    if documents:
+        sources.append(dx.as_datapipe([{"input_ids": row} for row in documents]))
+    found = [
+        [
+            row
+            for b in source.pack_sequences(length, size, **options)
+            for row in b["input_ids"].tolist()
+        ]
+        for source in sources
+    ]
+    assert all(rows == found[0] for rows in found)
+    cuts = joined(found[0])
+    assert sorted(itertools.chain(*cuts)) == list(range(total))
+    assert all(len(cut) == length for cut in cuts[:-1])
+    assert all((b - a) % total == 1 for cut in cuts for a, b in itertools.pairwise(cut))
+    owner = [row for row, count in enumerate(lengths) for _ in range(count)]
+    for row in found[0]:
+        assert all(owner[piece[0]] == owner[piece[-1]] for piece in row)
+        for before, after in itertools.pairwise(row):
+            assert owner[before[-1]] != owner[after[0]] or after[0] == 0
+
+
+def test_a_wrapped_batch_comes_from_all_over_and_its_cuts_move(tmp_path):
+    table = dx.Table.from_tokens(npy(tmp_path / "a", range(60_000)))
+    rows = table.pack_sequences(100, 32, overflow="wrap", shuffle=True)
+    loader = dx.Loader(rows.join_sequences(attention="positions"))
+    firsts = [next(iter(loader))["input_ids"][:, 0] for _ in range(4)]
+    assert all(len((first // 6000).unique()) >= 8 for first in firsts)
+    assert len({int(first[0]) % 100 for first in firsts}) > 2
+    assert_same(next(iter(pickle.loads(pickle.dumps(rows)))), next(iter(rows)))

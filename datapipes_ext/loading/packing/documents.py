@@ -1,5 +1,6 @@
 """The documents that `pack_sequences` packs: measuring them, and fetching pieces of them."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
@@ -16,6 +17,7 @@ from ...containers.ragged import Ragged
 from ...errors import describe, listed, quote
 from ...sequences.token_fields import TOKEN_FIELDS
 from ...tables.rows import Rows, row_of
+from ...tables.tokens import TokenStream
 from ...tree import records
 from ..model.step import gathered
 
@@ -24,7 +26,10 @@ Columns: TypeAlias = dict[Any, Any]
 
 
 class Documents(Protocol):
-    lengths: Array
+    @property
+    def lengths(self) -> Array: ...
+
+    def stream(self) -> TokenStream: ...
 
     def fetch(self, pieces: Pieces, offsets: Array) -> Iterator[Any]:
         """Columns, or a `DeferredBatch`, for each run of `pieces` that `offsets` marks."""
@@ -35,14 +40,20 @@ class TableDocuments:
 
     def __init__(self, table: Any, by: Any, numbers: Array | None = None) -> None:
         require_field(by, table.columns)
-        self.table = table
-        self.lengths = table.lengths(by)
-        if self.lengths is None:
+        self.table, self._by, column = table, by, table.columns[by]
+        if type(column) is dict or column.lengths(np.arange(0)) is None:
             raise _not_tokens(by, "that column holds no lists")
-        self._parallel = table.parallel_to(by) if len(table.columns) > 1 else [(by,)]
+        self._parallel = table.parallel_to(by)
         for name in TOKEN_FIELDS:
             if name in table.columns and (name,) not in self._parallel:
                 _check_parallel(name, table.lengths(name), by, self.lengths, numbers)
+
+    @functools.cached_property
+    def lengths(self) -> Array:
+        return self.table.lengths(self._by)  # type: ignore[no-any-return]
+
+    def stream(self) -> TokenStream:
+        return TokenStream.of_column(self.table, self._by)
 
     def fetch(self, pieces: Pieces, offsets: Array) -> Iterator[Rows]:
         store = self.table.pieces(self._parallel, *pieces)
@@ -72,6 +83,9 @@ class RowDocuments:
         for name in TOKEN_FIELDS:
             if (name,) in sizes.keys() - self._parallel:
                 _check_parallel(name, np.array(sizes[name,]), by, self.lengths, numbers)
+
+    def stream(self) -> TokenStream:
+        return TokenStream.of_lengths(self.lengths)
 
     def _read(self, index: int) -> Mapping[Any, Any]:
         row: Mapping[Any, Any] = self._get(index)

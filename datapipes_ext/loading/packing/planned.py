@@ -1,6 +1,7 @@
 """Packed rows as an order, where the lengths of all documents are known ahead."""
 
 import functools
+import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -26,6 +27,7 @@ Seeds: TypeAlias = tuple[int, ...] | None  # None for no shuffling
 
 _TRIALS = 3
 _REDRAWS = 20
+_TOKENS_AT_ONCE = 1 << 21
 
 
 def documents_of(source: Step, by: Any) -> Documents:
@@ -134,7 +136,13 @@ class PackedRows(Index):
         return starts, stops
 
     def gather(self, items: Items, counts: list[int], parts: Mapping[int, str]) -> Iterator[Any]:
-        return self.fetch(*self._units(items, parts), counts)
+        starts, stops = self._units(items, parts)
+        # A few batches at a time, since the disk is asked for all the pages of those at once.
+        step = max(_TOKENS_AT_ONCE // (self.packing.packer.length * counts[0]), 1)
+        firsts = list(itertools.accumulate(counts, initial=0))
+        for at in range(0, len(counts), step):
+            rows = slice(firsts[at], firsts[min(at + step, len(counts))])
+            yield from self.fetch(starts[rows], stops[rows], counts[at : at + step])
 
     def width(self, item: int, part: str) -> int:
         starts, stops = self._units([item], {0: part})

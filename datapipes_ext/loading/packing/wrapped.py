@@ -9,7 +9,7 @@ import numpy as np
 from ...batching.orders import Permutation
 from ...batching.packing import Pieces, Tally
 from ...containers.dtypes import Array
-from ...containers.runs import expand, offsets_of
+from ...tables.tokens import TokenStream
 from ..model.index import Index
 from ..model.orders import Order
 from ..model.seeds import seed_from
@@ -32,8 +32,15 @@ class WrappedPacking(Order):
         super().__init__(source)
         self.packing, self.shuffles = packing, packing.shuffle
         self.documents, self.document_count = documents_of(source, packing.by), len(source)
-        self._offsets = offsets_of(self.documents.lengths)
-        self.tokens = int(self._offsets[-1])
+        self.tokens = self.token_stream.size
+
+    @functools.cached_property
+    def token_stream(self) -> TokenStream:
+        return self.documents.stream()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The stream looks into the table's files, which a spawned worker opens again.
+        return {name: value for name, value in vars(self).items() if name != "token_stream"}
 
     def options(self) -> dict[str, Any]:
         return self.packing.of_rows() | {"tokens": self.tokens}
@@ -43,17 +50,6 @@ class WrappedPacking(Order):
         rows = -(-self.tokens // self.packing.packer.length)
         tally = self.packing.packer.tally(self.documents.lengths)
         return tally._replace(rows=rows, packed_tokens=self.tokens)
-
-    def cut(self, starts: Array, stops: Array) -> tuple[Pieces, Array]:
-        """The pieces of these cuts of the stream, and the offsets that divide them by cut."""
-        ends = self._offsets
-        first, last = ends.searchsorted(starts, "right") - 1, ends.searchsorted(stops)
-        counts = np.where(stops > starts, last - first, 0)
-        documents = expand(first, offsets_of(counts))
-        begins = np.maximum(ends[documents], starts.repeat(counts))
-        sizes = np.minimum(ends[documents + 1], stops.repeat(counts)) - begins
-        pieces = Pieces(documents, begins - ends[documents], sizes)
-        return pieces.take(np.flatnonzero(sizes)), offsets_of(sizes.clip(max=1))[offsets_of(counts)]
 
     def arrange(self, pass_: Pass, shape: Mapping[str, int]) -> Index:
         source = self.source.index(pass_)
@@ -81,13 +77,17 @@ class _WrappedRows(PackedRows):
         return starts, np.minimum(starts + self._length, self._step.tokens)
 
     def cut(self, starts: Array, stops: Array) -> tuple[Pieces, Array]:
-        starts, stops, end = starts + self._shift, stops + self._shift, self._step.tokens
-        if stops.max() <= end:
-            return self._step.cut(starts, stops)
         # A row that passes the end of the stream goes on at its start, and so is two cuts.
-        both = (np.stack([at.clip(max=end), (at - end).clip(min=0)], 1) for at in (starts, stops))
-        pieces, offsets = self._step.cut(*(at.ravel() for at in both))
-        return pieces, offsets[::2].copy()
+        end = self._step.tokens
+        begins = (starts + self._shift) % end
+        ends = begins + (stops - starts)
+        cuts, (passing,) = np.arange(len(starts) + 1), (ends > end).nonzero()
+        if len(passing):
+            begins = np.insert(begins, passing + 1, 0)
+            ends = np.insert(ends.clip(max=end), passing + 1, ends[passing] - end)
+            cuts += passing.searchsorted(cuts)
+        *pieces, offsets = self._step.token_stream.cut(begins, ends)
+        return Pieces(*pieces), offsets[cuts]
 
     def fetch(self, starts: Array, stops: Array, counts: list[int]) -> Iterator[Any]:
         return self.packing.batches(self._step.documents, *self.cut(starts, stops), counts)

@@ -51,7 +51,9 @@ class MappedFile:
     def __init__(self, path: str, stamp: tuple[int, int] | None = None) -> None:
         with pa.memory_map(path) as file:
             self.path, self.stamp = path, _stamp(os.fstat(file.fileno()))
-            self.buffer = file.read_buffer()
+            # pyarrow has the kernel fetch what is asked for, and one byte keeps the whole map.
+            first = file.read_buffer(1)
+            self.buffer = pa.foreign_buffer(first.address, file.size(), first)
         if stamp not in (None, self.stamp):
             raise self._changed()
         self.bytes: Array = np.frombuffer(self.buffer, np.uint8)

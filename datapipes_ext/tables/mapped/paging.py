@@ -12,13 +12,14 @@ from ...containers.runs import choose_rows, lengths_of, offsets_of
 from ...kernels.gather import Chunks
 from ..columns.numbers import NumberColumn
 from ..columns.objects import ObjectColumn
-from ..columns.stored import Columns, leaves
+from ..columns.stored import Columns, StoredColumn, leaves
 from .files import CAN_ADVISE, MappedFile, will_need
 
 if CAN_ADVISE:
     import resource
 
 _QUIET_CALLS = 8
+_LONG_RUN_BYTES = 8 << 20
 _TEXT = [pa.string(), pa.binary(), pa.large_string(), pa.large_binary()]
 
 
@@ -43,19 +44,25 @@ def read_ahead(files: Sequence[MappedFile], columns: Columns, rows: Array) -> No
     """Start to read these rows of the columns, whose values lie in `files`."""
     if not (CAN_ADVISE and _disk.is_busy()):
         return
+    spans = [span for _, column in leaves(columns) for span in _spans(column, column.locate(rows))]
+    # Truncation may leave little of a long run, so the kernel fetches that as it is read.
+    is_long = any((stops - starts > _LONG_RUN_BYTES).any() for starts, stops in spans)
     for file in files:
-        file.expect(scan=False)
-    for _, column in leaves(columns):
-        entries = column.locate(rows)
-        if isinstance(column, NumberColumn) and type(column.values) is Chunks:
-            will_need(*_of_numbers(column.select(entries), column.values))
-        elif isinstance(column, ObjectColumn) and all(k in _TEXT for k in column.kinds):
-            for chunk, own in column.by_chunk(entries)[0]:
-                will_need(*_of_text(chunk, own))
+        file.expect(scan=is_long)
+    for starts, stops in () if is_long else spans:
+        will_need(starts, stops)
+
+
+def _spans(column: StoredColumn, entries: Array) -> list[tuple[Array, Array]]:
+    """The addresses at which each run of the entries' values starts and stops."""
+    if isinstance(column, NumberColumn) and type(column.values) is Chunks:
+        return [_of_numbers(column.select(entries), column.values)]
+    if isinstance(column, ObjectColumn) and all(kind in _TEXT for kind in column.kinds):
+        return [_of_text(*chosen) for chosen in column.by_chunk(entries)[0]]
+    return []
 
 
 def _of_numbers(chosen: Selection, values: Chunks) -> tuple[Array, Array]:
-    """The addresses at which each run of the chosen values starts and stops."""
     starts, axes = choose_rows(chosen.source.axes, chosen.rows)
     firsts = offsets_of(np.array([len(array) for array in values.arrays]))[:-1]
     owners = firsts.searchsorted(starts, "right") - 1

@@ -63,8 +63,8 @@ class TokenFile:
     def index(self) -> Index:
         size = len(self.tokens)
         if self.index_file is not None:
-            lengths, offsets, documents = _index_arrays(self.index_file.bytes)
-            return Index(self.rows, size, offsets, 8, 0, self.dtype.itemsize, documents, lengths)
+            body = self.index_file.bytes[_INDEX_HEADER.size :]
+            return Index(self.rows, size, body, unit=self.dtype.itemsize, sequences=self._sequences)
         if self.offsets is not None:
             return Index(len(self.offsets) - 1, size, self.offsets.view(np.uint8))
         return Index(self.rows if size else 0, size)
@@ -83,13 +83,14 @@ class TokenFile:
         if not bounds or len(data) - _INDEX_HEADER.size - 12 * count - 8 * bounds not in (0, count):
             raise self._error(f"its .idx is not the right size for {count:,} sequences")
         dtype: np.dtype[Any] = np.dtype(_INDEX_DTYPES[code])
-        lengths, offsets, documents = _index_arrays(data)
+        ends = np.cumsum([_INDEX_HEADER.size, 4 * count, 8 * count, 8 * bounds])
+        _, lengths, offsets, documents, _ = np.split(data, ends)
         if (_number(documents[:8]), _number(documents[-8:]), _number(offsets[:8])) != (0, count, 0):
             raise self._error("the documents in its .idx do not cover all of the sequences")
         expected = _number(offsets[-8:]) + _number(lengths[-4:]) * dtype.itemsize
         if expected != size:
             raise self._error(f"it has {size:,} bytes, and its .idx is for {expected:,}")
-        self.rows = bounds - 1
+        self.rows, self._sequences = bounds - 1, count
         return dtype
 
     def _read_header(self) -> np.dtype[Any] | None:
@@ -150,13 +151,6 @@ class TokenFile:
 
 def _number(data: Array) -> int:
     return int.from_bytes(data.tobytes(), "little")
-
-
-def _index_arrays(data: Array) -> list[Array]:
-    """The bytes of the sequences' lengths, of their offsets, and of the documents' bounds."""
-    *_, count, bounds = _INDEX_HEADER.unpack(data[: _INDEX_HEADER.size].tobytes())
-    ends = np.cumsum([4 * count, 8 * count, 8 * bounds])
-    return np.split(data[_INDEX_HEADER.size :], ends)[:3]
 
 
 class TokenColumn(NumberColumn):

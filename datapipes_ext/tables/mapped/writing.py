@@ -68,6 +68,11 @@ def _batches_of(data: Any) -> tuple[Iterable[Any], int | None]:
     if hasattr(data, "__arrow_c_stream__"):
         reader = pa.RecordBatchReader.from_stream(data)
         return _with_schema(reader), _length(data)
+    if getattr(data, "_evens_ranks", False):
+        raise ValueError(
+            "This Loader gives this rank only its share of the rows. To write them all on one "
+            "rank, pass distributed=False to it. To write a file on each rank, pass even=False."
+        )
     if isinstance(data, str | bytes | Mapping) or not isinstance(data, Iterable):
         raise TypeError(
             "Table.write needs a table, an Arrow stream or dataset, or an iterable of batches; "
