@@ -26,7 +26,6 @@ SUITES = [
     "loading",
     "workers",
     "pipes",
-    "transfer",
     "front_ends",
     "growth",
 ]

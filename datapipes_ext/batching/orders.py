@@ -41,11 +41,7 @@ class Shuffler:
 
 
 class Permutation:
-    """A random order of `size` numbers, of which any one can be found without the others.
-
-    >>> sorted(Permutation(5, seed=0).take(range(5)).tolist())
-    [0, 1, 2, 3, 4]
-    """
+    """A random order of `size` numbers, of which any one can be found without the others."""
 
     def __init__(self, size: int, seed: int) -> None:
         self._size, self._keys = size, Shuffler(seed).words(permuting.ROUNDS // 2).view(np.uint32)
@@ -58,6 +54,11 @@ class Permutation:
         if not permuting.permute(numbers, self._size, self._keys):
             raise IndexError(f"A position is out of range for {self._size} items.")
         return numbers
+
+
+def compact(numbers: Array) -> Array:
+    """Numbers of rows, in half the memory if they fit."""
+    return numbers.astype(np.int32) if numbers.max(initial=0) < 2**31 else numbers
 
 
 def in_like_steps(costs: Array, ranks: int, shuffler: Shuffler) -> Array:

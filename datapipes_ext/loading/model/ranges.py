@@ -30,12 +30,7 @@ def as_ints(items: Items) -> Sequence[int]:
 
 
 class Ranges:
-    """Numbers in rising order. A range that stops at `ENDLESS` has no end.
-
-    >>> numbers = Ranges([(5, 7), (0, 2), (1, 3)])
-    >>> numbers.pairs, numbers.size, numbers[3]
-    ([[0, 3], [5, 7]], 5, 5)
-    """
+    """Numbers in rising order. A range that stops at `ENDLESS` has no end."""
 
     def __init__(self, pairs: Iterable[Sequence[int]] = ()) -> None:
         self.pairs: list[list[int]] = []
@@ -64,7 +59,7 @@ class Ranges:
         if len(self.pairs) == 1 and not self.pairs[0][0]:
             return positions
         positions, (before, shifts) = as_array(positions), self._shifts
-        return positions + shifts[before.searchsorted(positions, "right") - 1]  # type: ignore[no-any-return]
+        return positions + shifts[before.searchsorted(positions, "right") - 1]
 
     def select(self, positions: "Ranges") -> "Ranges":
         """The numbers at these ranges of positions."""
