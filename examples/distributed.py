@@ -74,7 +74,8 @@ class Model(nn.Module):
     def __init__(self, width=32):
         super().__init__()
         self.tokens, self.positions = nn.Embedding(END + 1, width), nn.Embedding(LENGTH, width)
-        self.attend, self.predict = nn.Linear(width, 3 * width), nn.Linear(width, END + 1)
+        self.attend = nn.Linear(width, 3 * width, bias=False)
+        self.predict = nn.Linear(width, END + 1)
 
     def forward(self, input_ids, position_ids, attention_mask, **_):
         hidden = self.tokens(input_ids) + self.positions(position_ids)

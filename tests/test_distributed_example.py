@@ -23,7 +23,7 @@ def test_pretraining_is_killed_on_two_ranks_and_goes_on_with_one(tmp_path):
     shutil.copytree(broken, reweighed)
     # The steps have the same rows, so only the order of the sums differs.
     resumed, _ = pretrain(broken, ranks=1)
-    torch.testing.assert_close(resumed["model"], whole["model"], rtol=0, atol=2e-3)
+    torch.testing.assert_close(resumed["model"], whole["model"], rtol=0, atol=1e-4)
 
     def passes(result):
         used = re.search(r"step 20 .* code (\S+)%  prose (\S+)%", result.stdout)

@@ -2,12 +2,14 @@
 
 import functools
 import gc
+import multiprocessing
 import os
 import pickle
 import secrets
 import shutil
 import signal
 import tempfile
+import threading
 import traceback
 import weakref
 from collections.abc import Callable, Generator, Iterator
@@ -81,8 +83,16 @@ def _start_worker(then: Callable[[int], None] | None, persistent: bool, number: 
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     worker: Any = get_worker_info()
     compat.show_dataset_to_worker(worker.dataset.given)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     if then is not None:
         then(number)
+
+
+def _end_with_parent() -> None:
+    """A worker whose parent is killed would wait for good to write its batches to the pipe."""
+    parent: Any = multiprocessing.parent_process()
+    parent.join()
+    os._exit(1)
 
 
 class Workers:
