@@ -32,7 +32,7 @@ class Zip(Order):
         _refuse_other_orders(sides)
         steps, self.unzipped = _rejoined(sides)
         super().__init__(*(steps if all(step.indexed for step in steps) else _aligned(steps)))
-        self.endless = all(side.endless for side in sides)
+        self.sides, self.endless = sides, all(side.endless for side in sides)
         self.batched = all(step.batched for step in steps)
         self.drop_last = all(step.drop_last for step in steps)
 
