@@ -14,7 +14,7 @@ from ..errors import describe
 from ..kernels import reductions
 from .dtypes import FLOAT, TO_NUMPY, Number, as_number, category, holds
 from .offsets import Offsets
-from .runs import corrupt_offsets, lengths_of, longest_length, suits_compiled_loop
+from .runs import corrupt_offsets, host_array, lengths_of, longest_length, suits_compiled_loop
 
 _FLOATS = (torch.float32, torch.float64)
 _LOOP_DTYPES = (*_FLOATS, torch.int64, torch.int32, torch.uint8)
@@ -98,8 +98,7 @@ def _run_loop(
     """The results, and how many runs are empty."""
     bounds = offsets.arrays()[-1]
     out = np.empty(len(bounds) - 1, TO_NUMPY[dtype])
-    array = values.numpy(force=True) if values.requires_grad or values.is_neg() else values.numpy()
-    empties = loop(np.ascontiguousarray(array), bounds, out, *options)
+    empties = loop(np.ascontiguousarray(host_array(values)), bounds, out, *options)
     if empties < 0:
         raise corrupt_offsets()
     return torch.from_numpy(out), empties

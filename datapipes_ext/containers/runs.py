@@ -22,9 +22,6 @@ from .placement import move
 
 # Copies need only the size of an element, so one loop for each size serves every dtype.
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
-_NUMPY_WORDS = {
-    dtype: TO_NUMPY[_WORDS[dtype.itemsize]] for dtype in TO_NUMPY if not dtype.is_complex
-}
 _INDEXED_DTYPES = frozenset(TO_NUMPY) - {torch.uint16, torch.uint32, torch.uint64} | {
     torch.bfloat16
 }
@@ -181,17 +178,17 @@ def suits_compiled_loop(values: Tensor) -> bool:
 
 
 def host_words(values: Tensor) -> Array:
-    words = _NUMPY_WORDS.get(values.dtype)
-    if words is not None and not (values.requires_grad or values.is_neg()):
-        array = values.numpy()  # NumPy changes the type of a view sooner than torch does
-        return array if array.dtype is words else array.view(words)
-    return as_words(values.detach() if values.requires_grad else values).numpy()
+    array = host_array(values)  # NumPy changes the type of a view sooner than torch does
+    word = word_type(array.itemsize)
+    return array if array.dtype is word else array.view(word)
 
 
 def host_array(values: Tensor) -> Array:
     """A view of `values` in their own dtype, or as words if NumPy lacks that."""
-    words = host_words(values)
-    return words.view(TO_NUMPY.get(values.dtype, words.dtype))
+    if values.dtype not in TO_NUMPY:
+        return as_words(values.detach()).numpy()
+    is_plain = not (values.requires_grad or values.is_neg() or values.is_conj())
+    return values.numpy() if is_plain else values.numpy(force=True)
 
 
 def in_parallel(
@@ -335,21 +332,3 @@ def _place_with_torch(
     index = _expand_on(values.device, targets[: len(starts)], offsets)
     out = values.new_full((math.prod(shape), *trailing), fill).index_put_((index,), values)
     return (out if out.dtype is dtype else out.view(dtype)).view(*shape, *trailing)
-
-
-def gather_cells(values: Tensor, rows: Array | None, starts: Array, offsets: Array) -> Tensor:
-    """The same runs from each of the chosen rows of a 2-D CPU tensor."""
-    source = host_words(values)
-    if rows is None:
-        rows = np.arange(len(source), dtype=np.int64)
-    elif not source.flags.c_contiguous:
-        source, rows = source[rows], np.arange(len(rows), dtype=np.int64)
-    out = empty_words((len(rows), offsets[-1]), values.dtype)
-    source, chosen = np.ascontiguousarray(source), rows
-
-    def copy(first: int, last: int) -> bool:
-        return buffers.copy_cells(source, chosen[first:last], starts, offsets, out[first:last])
-
-    if out.size and not in_parallel(copy, (), len(out), out.nbytes):
-        raise corrupt_offsets()
-    return from_words(out, values.dtype)

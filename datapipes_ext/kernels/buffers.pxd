@@ -29,12 +29,3 @@ cpdef bint copy_runs(
     word[::1] out, const int64_t[::1] targets, int64_t width, object padding,
     Py_ssize_t first, Py_ssize_t last,
 ) except -1
-
-@cython.locals(
-    count=Py_ssize_t, index=Py_ssize_t, run=Py_ssize_t, row=int64_t, start=int64_t,
-    target=int64_t, length=int64_t, cell=int64_t,
-)
-cpdef bint copy_cells(
-    const word[:, ::1] source, const int64_t[::1] rows, const int64_t[::1] starts,
-    const int64_t[::1] offsets, word[:, ::1] out,
-) except -1

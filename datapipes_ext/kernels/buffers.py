@@ -107,35 +107,3 @@ def copy_runs(
         for cell in range(filled, end * width):
             out[cell] = fill
     return True
-
-
-def copy_cells(
-    source: NDArray[Any],
-    rows: NDArray[Any],
-    starts: NDArray[Any],
-    offsets: NDArray[Any],
-    out: NDArray[Any],
-) -> bool:
-    """Copy the same runs from each chosen row of a 2-D buffer; false at a bad row or run."""
-    count = len(starts)
-    if len(offsets) != count + 1 or len(rows) != out.shape[0]:
-        return False
-    with nogil(True):
-        for index in range(len(rows)):
-            row = rows[index]
-            if row < 0 or row >= source.shape[0]:
-                return False
-            target = 0
-            for run in range(count):
-                start = starts[run]
-                length = offsets[run + 1] - offsets[run]
-                if start < 0 or length < 0 or length > source.shape[1] - start:
-                    return False
-                if length > out.shape[1] - target:
-                    return False
-                for cell in range(length):
-                    out[index, target + cell] = source[row, start + cell]
-                target += length
-            if target != out.shape[1]:
-                return False
-    return True

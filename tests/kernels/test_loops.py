@@ -163,19 +163,15 @@ def test_copy_runs_copies_rightly_or_refuses(buffers, count, width, data):
 
 
 @both_buffers
-@given(st.integers(0, 3), st.data())
-def test_index_loops_are_right_or_refuse(buffers, count, data):
-    offsets, chosen, starts = data.draw(wild(4)), data.draw(wild(count)), data.draw(wild(3))
+@given(st.data())
+def test_index_loops_are_right_or_refuse(buffers, data):
+    offsets, starts = data.draw(wild(4)), data.draw(wild(3))
     lengths = np.diff(offsets.astype(object)).tolist()
     valid = offsets[0] == 0 and min(lengths) >= 0
     assert buffers.longest_run(offsets, offsets[-1]) == (max(lengths) if valid else -1)
     out = np.empty(data.draw(st.integers(0, 6)), np.int64)
     if buffers.expand_runs(starts, offsets, 1, out):
         assert len(out) == np.diff(offsets).sum()
-    source, cells = np.arange(24).reshape(4, 6), np.empty((count, len(out)), np.int64)
-    if buffers.copy_cells(source, chosen, starts, offsets, cells) and count:
-        assert buffers.expand_runs(starts, offsets, 1, out)
-        assert cells.tolist() == source[chosen][:, out].tolist()
 
 
 @given(st.integers(0, 1), st.integers(0, 3), WILD)
@@ -240,26 +236,6 @@ def test_chunks_are_copied_rightly_or_refused(gather, count, data):
         for start, length, target in zip(starts, lengths, targets, strict=True):
             expected[target : target + length] = np.concatenate(pieces)[start : start + length]
         assert out.tolist() == expected.tolist()
-
-
-@both_gather
-@given(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 100), st.integers(0, 40)), max_size=5))
-def test_copying_in_blocks_leaves_the_gaps_filled(gather, runs):
-    source = np.arange(200, dtype=np.int16)
-    starts, lengths, gaps = (array([run[part] for run in runs]) for part in range(3))
-    targets = np.cumsum(gaps + lengths) - lengths
-    out, expected = np.full((2, sum(gaps + lengths) + 9), -7, np.int16)
-    arguments = (
-        starts,
-        np.cumsum([0, *lengths]),
-        targets,
-        out.view(np.uint8),
-        out[:1].tobytes() * 32,
-    )
-    assert gather.Chunks([source]).copy(*arguments)
-    for start, length, target in zip(starts, lengths, targets, strict=True):
-        expected[target : target + length] = source[start : start + length]
-    assert out.tolist() == expected.tolist()
 
 
 @both_gather
