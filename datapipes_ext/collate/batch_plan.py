@@ -10,7 +10,7 @@ from ..kernels.gather import Rule
 from . import meanings
 from .columns import packed
 from .columns.plan import ColumnPlan, complete, plan_axes
-from .columns.steps import Step, plan_step
+from .columns.steps import ColumnStep, plan_step
 from .inputs.fields import Field, Kind, Record
 from .meanings import Column
 from .options import Settings
@@ -37,7 +37,7 @@ class BatchPlan:
 
     def __init__(self, schema: Sequence[Any], settings: Settings, place: Place) -> None:
         warn_if_uncompiled()
-        self.steps: dict[int, Step] = {}
+        self.steps: dict[int, ColumnStep] = {}
         self.records: list[tuple[int, list[Any]]] = []  # the slots of each, after those inside it
         self.counted: list[int] = []  # the columns that could differ in their number of rows
         self.widened: list[tuple[int, int]] = []  # columns, with the input_ids that they match

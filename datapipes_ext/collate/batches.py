@@ -14,7 +14,7 @@ from ..tree import records
 from .batch_plan import BatchPlan
 from .columns import faults, levels
 from .columns.plan import ColumnPlan, TooLong
-from .columns.steps import Step, plan_step
+from .columns.steps import ColumnStep, plan_step
 from .columns.values import BadItem
 from .inputs.fields import PLAIN, Field, Kind, Misfit
 from .inputs.forms import Samples
@@ -106,14 +106,14 @@ def _refit(known: Field | None, converted: Any, data: Any, plan: ColumnPlan) -> 
     return survey(data, plan.place)
 
 
-def _run(step: Step, data: Any, given: Any) -> Any:
+def _run(step: ColumnStep, data: Any, given: Any) -> Any:
     try:
         return step.run(data, step.plan)  # type: ignore[misc]
     except (TooLong, BadItem) as fault:
         raise faults.explain(fault, given, step.plan) from None
 
 
-def _widened(step: Step | None, result: Any, ids: Any) -> Step | None:
+def _widened(step: ColumnStep | None, result: Any, ids: Any) -> ColumnStep | None:
     """The step that pads a column to the sizes of its `input_ids`, if it came out smaller."""
     own, wanted = (_padded_sizes(each) for each in (result, ids))
     if step is None or type(step.plan) is not ColumnPlan or all(map(operator.ge, own, wanted)):

@@ -132,7 +132,7 @@ def _extents_in(rows: list[Any], field: Field, place: Place) -> Array | None:
         return None
     plan = plan_column(field, _AS_THEY_ARE, place)
     if not field.rank:
-        return extents_of(levels.offsets_of(levels.measure(rows, plan)), ())
+        return extents_of(levels.axes_of(levels.measure(rows, plan)), ())
     plan.prepared = None, None, field.rank, None
     _, _, offsets, _, dense = arrays.measure(rows, plan)
     return extents_of(offsets, dense)

@@ -164,7 +164,7 @@ def gather_all(columns: dict[Any, Any]) -> dict[Any, Any]:
     return gathered
 
 
-class PackedRows(NamedTuple):
+class DocumentRows(NamedTuple):
     """How the documents of a batch fill its rows. See `PackedBatch`."""
 
     rows: Array  # the offsets that divide the documents
@@ -175,7 +175,7 @@ class PackedRows(NamedTuple):
 class DeferredBatch:
     """Rows of a table, which are gathered only once it is known what for."""
 
-    packing: PackedRows | None = None  # if they are the documents of a packed batch
+    packing: DocumentRows | None = None  # if they are the documents of a packed batch
 
     def columns(self) -> Any:
         """A dict of columns, a `PackedBatch`, or the list of rows if those have been handed out."""
@@ -191,7 +191,7 @@ class DeferredBatch:
 
     def packed(self, rows: Array, length: int, by: Any) -> Self:
         """This batch, whose rows are now documents that the offsets `rows` divide."""
-        self.packing = PackedRows(rows, length, by)
+        self.packing = DocumentRows(rows, length, by)
         return self
 
 

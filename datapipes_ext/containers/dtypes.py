@@ -147,11 +147,12 @@ def always_holds(dtype: torch.dtype, source: torch.dtype, rounding: bool) -> boo
             and torch.finfo(dtype).max >= torch.finfo(source).max
         )
         return dtype == source or (wide_enough and dtype.itemsize > 1)
-    lowest, highest = _safe_integers(dtype, rounding)
+    lowest, highest = safe_range(dtype, rounding)
     return lowest <= exact_integers(source)[0] and exact_integers(source)[1] <= highest
 
 
-def _safe_integers(dtype: torch.dtype, rounding: bool) -> tuple[int, int]:
+def safe_range(dtype: torch.dtype, rounding: bool) -> tuple[int, int]:
+    """The range of the integers that `dtype` holds or, with `rounding`, comes near."""
     if rounding and category(dtype) >= FLOAT:
         return -int(torch.finfo(dtype).max), int(torch.finfo(dtype).max)
     return exact_integers(dtype)
@@ -198,7 +199,7 @@ def _changed(values: Array, dtype: torch.dtype, rounding: bool) -> Array | None:
         changed = _changed(values.real, dtype, rounding)
         return (values.imag != 0) | (False if changed is None else changed)  # type: ignore[no-any-return]
     is_float = values.dtype.kind == "f"
-    lowest, highest = _safe_integers(dtype, rounding or is_float)
+    lowest, highest = safe_range(dtype, rounding or is_float)
     if is_float and category(dtype) <= INTEGER:
         wide = values.astype(np.float64)
         return ~_within(wide, lowest, highest) | (wide != np.floor(wide))  # type: ignore[no-any-return]

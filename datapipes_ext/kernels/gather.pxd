@@ -45,7 +45,7 @@ cdef class Chunks:
     cdef readonly list arrays
     cdef readonly object dtype
     cdef readonly tuple dense
-    cdef readonly int64_t count, width
+    cdef readonly int64_t count, cells, width
     cdef list pieces
     cdef Directory directory
 
@@ -73,7 +73,7 @@ cdef class Rule:
     cdef Py_ssize_t index
     cdef int64_t limit, length, multiple, most_cells
     cdef bint tail, left, pads, keeps_nulls, masks, is_plain
-    cdef object padding, null, dtype
+    cdef object padding, null, dtype, bounds
 
 @cython.final
 cdef class Gatherer:
@@ -89,7 +89,7 @@ cdef class Gatherer:
     cpdef tuple gather(self, object column, Rule rule)
 
     @cython.locals(count=Py_ssize_t, index=Py_ssize_t, size=int64_t, target=int64_t)
-    cdef tuple _place(self, int64_t longest, Rule rule, int64_t width)
+    cdef tuple _place(self, int64_t longest, Rule rule, Chunks chunks)
 
     cdef object _copied(self, Chunks chunks, tuple shape, object padding)
 

@@ -6,6 +6,7 @@ A stored column is in pieces that stay where they are, such as the chunks of a m
 Nobody has checked its offsets, so each loop checks each run as it comes to it.
 """
 
+from math import prod
 from typing import Any
 
 from numpy import arange, count_nonzero, cumsum, empty, int64, ndarray, putmask, require, uint8
@@ -129,9 +130,8 @@ class Chunks:
         self.arrays = [_in_order(array) for array in filled]
         first = self.arrays[0]
         self.dtype, self.dense = first.dtype, first.shape[1:]
-        self.width = first.itemsize  # of an item, in bytes
-        for size in self.dense:
-            self.width *= size
+        self.cells = prod(self.dense)  # in an item
+        self.width = self.cells * first.itemsize  # of an item, in bytes
         self.pieces: list[Piece] = []
         self.count = 0
         for array in self.arrays:
@@ -198,7 +198,8 @@ class Rule:
         axis: ``(limit, tail, left, length, multiple)`` for its lists, if it has any.
         padding: a scalar of the column's dtype. With None, lists go back to back.
         null: a scalar for each null. With None, a null is kept if `keeps_nulls`, or else refused.
-        dtype: the dtype to which the values are widened, if any.
+        dtype: the dtype to which the values are cast, if any.
+        bounds: the range outside which that cast is refused, if it can change a value.
     """
 
     def __init__(
@@ -208,6 +209,7 @@ class Rule:
         padding: Any = None,
         null: Any = None,
         dtype: Any = None,
+        bounds: tuple[Any, Any] | None = None,
         most_cells: int = 2**62,
         keeps_nulls: bool = True,
         masks: bool = False,
@@ -217,6 +219,7 @@ class Rule:
         self.length = -1 if length is None else length
         self.index, self.null, self.dtype, self.most_cells = index, null, dtype, most_cells
         self.keeps_nulls, self.masks, self.is_plain = keeps_nulls, masks, is_plain
+        self.bounds = bounds
         self.pads = padding is not None
         self.padding = padding if self.pads and any(padding.tobytes()) else None
 
@@ -249,7 +252,7 @@ class Gatherer:
             self._make_work_arrays()
             runs = axes[0]
             longest = runs.choose(self.rows, rule.limit, rule.tail, self.starts, self.kept)
-            shape = self._place(longest, rule, chunks.width)
+            shape = self._place(longest, rule, chunks)
             if shape is None:
                 return None
             values = self._copied(chunks, shape, rule.padding)
@@ -259,13 +262,13 @@ class Gatherer:
                 mask = self._mask(shape)
             if not rule.is_plain:
                 offsets.append(self.offsets.copy())
+        elif chunks.cells > rule.most_cells // max(len(self.rows), 1):
+            return None
         else:
             values = self._taken(chunks)
             if missing is not None:
                 nulls = self._taken(missing)
         if values is None or (missing is not None and nulls is None):
-            return None
-        if values.size > rule.most_cells:
             return None
         if nulls is not None and rule.null is not None:
             putmask(values, nulls, rule.null)
@@ -273,9 +276,12 @@ class Gatherer:
             mask = nulls
         elif nulls is not None and count_nonzero(nulls):
             return None
+        bounds = rule.bounds if values.size else None
+        if bounds and not (bounds[0] <= values.min().item() and values.max().item() <= bounds[1]):
+            return None
         return values if rule.dtype is None else values.astype(rule.dtype), offsets, mask
 
-    def _place(self, longest: int, rule: Rule, width: int) -> tuple[int, ...] | None:
+    def _place(self, longest: int, rule: Rule, chunks: Chunks) -> tuple[int, ...] | None:
         """Write where each run goes, and return the shape."""
         count = len(self.rows)
         size = longest if rule.length < 0 else rule.length
@@ -283,7 +289,9 @@ class Gatherer:
             return None
         size = (size + rule.multiple - 1) // rule.multiple * rule.multiple
         self.cells = count * size if rule.pads else int(self.kept[count])
-        if self.cells > _MOST_BYTES // max(width, 1):
+        if self.cells > _MOST_BYTES // max(chunks.width, 1):
+            return None
+        if self.cells * chunks.cells > rule.most_cells:
             return None
         for index in range(count):
             target = index * size if rule.pads else self.kept[index]

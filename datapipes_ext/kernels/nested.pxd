@@ -13,13 +13,13 @@ ctypedef fused number:
 @cython.final
 @cython.no_gc
 @cython.freelist(8)
-cdef class Axis:
+cdef class Level:
     cdef Py_ssize_t limit, longest, count, size
     cdef bint tail, left
-    cdef Axis inner
+    cdef Level inner
 
-    @cython.locals(axis=Axis)
-    cdef Axis fresh(self)
+    @cython.locals(axis=Level)
+    cdef Level fresh(self)
 
 cdef class Walk
 
@@ -27,9 +27,9 @@ cdef class Walk
 cdef class Ruler:
     cdef bint padded
     cdef double budget, most_objects
-    cdef Axis root
+    cdef Level root
 
-    @cython.locals(walk=Walk, axis=Axis, shape=list, cells=double)
+    @cython.locals(walk=Walk, axis=Level, shape=list, cells=double)
     cpdef Walk measure(self, list rows)
 
 @cython.final
@@ -43,13 +43,13 @@ cdef class Walk:
     cdef Py_ssize_t cursor, filled, objects
     cdef Ruler ruler
     cdef list rows
-    cdef Axis root
+    cdef Level root
 
     @cython.locals(items=list)
     cpdef list items(self, Py_ssize_t depth)
 
     @cython.locals(
-        rows=list, axis=Axis, index=Py_ssize_t, length=Py_ssize_t, total=int64_t, is_list=bint,
+        rows=list, axis=Level, index=Py_ssize_t, length=Py_ssize_t, total=int64_t, is_list=bint,
     )
     cpdef bint write_offsets(self, Py_ssize_t depth, int64_t[::1] offsets) except -1
 
@@ -71,24 +71,24 @@ cdef class Writer:
     cdef object _write_flat(self, Walk walk, object out)
 
 @cython.locals(index=Py_ssize_t, length=Py_ssize_t, first=Py_ssize_t, row=list)
-cdef bint _measure(Walk walk, Axis axis, list rows, Py_ssize_t start, Py_ssize_t stop) except -1
+cdef bint _measure(Walk walk, Level axis, list rows, Py_ssize_t start, Py_ssize_t stop) except -1
 
 @cython.locals(cells=double)
-cdef double _padded_cells(Axis axis) noexcept
+cdef double _padded_cells(Level axis) noexcept
 
 cdef inline Py_ssize_t _list_length(list row) except -2
 
 cdef inline Py_ssize_t _length(object node) except -2
 
-cdef inline list _as_list(object node, Axis axis)
+cdef inline list _as_list(object node, Level axis)
 
 @cython.locals(index=Py_ssize_t, row=list, length=Py_ssize_t, first=Py_ssize_t, at=Py_ssize_t)
 cdef void _collect(
-    Axis axis, list rows, Py_ssize_t start, Py_ssize_t stop, Py_ssize_t depth, list items,
+    Level axis, list rows, Py_ssize_t start, Py_ssize_t stop, Py_ssize_t depth, list items,
 ) except *
 
 @cython.locals(size=Py_ssize_t, index=Py_ssize_t)
-cdef Py_ssize_t _set_sizes(Axis axis, tuple shape) except? -2
+cdef Py_ssize_t _set_sizes(Level axis, tuple shape) except? -2
 
 @cython.locals(fill=number, gap=Py_ssize_t)
 cdef object _write_all(Writer writer, Walk walk, number[::1] out)
@@ -98,7 +98,7 @@ cdef object _write_all(Writer writer, Walk walk, number[::1] out)
     ahead=Py_ssize_t, gap=Py_ssize_t, end=Py_ssize_t, first=Py_ssize_t,
 )
 cdef object _write(
-    Writer writer, Walk walk, Axis axis, list rows, Py_ssize_t start, Py_ssize_t stop,
+    Writer writer, Walk walk, Level axis, list rows, Py_ssize_t start, Py_ssize_t stop,
     number[::1] out, Py_ssize_t origin, number fill,
 )
 

@@ -14,16 +14,16 @@ from numpy import empty, floating, zeros
 from numpy.typing import NDArray
 
 
-class Axis:
+class Level:
     """One level of the lists: how its rows are cut and placed, and what has been found of them."""
 
-    def __init__(self, limit: int, tail: bool, left: bool, inner: "Axis | None") -> None:
+    def __init__(self, limit: int, tail: bool, left: bool, inner: "Level | None") -> None:
         self.limit, self.tail, self.left, self.inner = limit, tail, left, inner
         self.longest = self.count = self.size = 0
 
-    def fresh(self) -> "Axis":
+    def fresh(self) -> "Level":
         """A copy of this axis and those within it, of which nothing has been found."""
-        axis = Axis.__new__(Axis)  # compiled, this is several times quicker than a call
+        axis = Level.__new__(Level)  # compiled, this is several times quicker than a call
         axis.limit, axis.tail, axis.left = self.limit, self.tail, self.left
         axis.inner = None if self.inner is None else self.inner.fresh()
         axis.longest = axis.count = axis.size = 0
@@ -41,7 +41,7 @@ class Walk:
         self.complete = self.too_large = self.padded = self.found_kind = False
         self.cursor = self.filled = self.objects = 0
         self.rows: list[Any]  # a list around the column, which is the one row of `root`
-        self.root: Axis
+        self.root: Level
         self.ruler: Ruler
         self.shape: tuple[int, ...]
         self.count: int  # of the items on the last axis
@@ -83,8 +83,8 @@ class Ruler:
         self.padded, self.budget, self.most_objects = padded, budget, most_objects
         inner = None
         for rule in reversed(rules):
-            inner = Axis(rule[0], rule[1], rule[2], inner)
-        self.root = Axis(2**63 - 1, False, False, inner)
+            inner = Level(rule[0], rule[1], rule[2], inner)
+        self.root = Level(2**63 - 1, False, False, inner)
 
     def measure(self, rows: list[Any]) -> Walk:
         walk = Walk.__new__(Walk)
@@ -103,7 +103,7 @@ class Ruler:
         return walk
 
 
-def _measure(walk: Walk, axis: Axis, rows: list[Any], start: int, stop: int) -> bool:
+def _measure(walk: Walk, axis: Level, rows: list[Any], start: int, stop: int) -> bool:
     for index in range(start, stop):
         if index >= len(rows):
             return False
@@ -162,7 +162,7 @@ def _length(node: Any) -> int:
     return 0 if node is None else -1
 
 
-def _as_list(node: Any, axis: Axis) -> list[Any]:
+def _as_list(node: Any, axis: Level) -> list[Any]:
     if type(node) is list:
         return node
     if node is None:
@@ -273,7 +273,7 @@ def _write_all(writer: Writer, walk: Walk, out: NDArray[Any]) -> Any:
 def _write(
     writer: Writer,
     walk: Walk,
-    axis: Axis,
+    axis: Level,
     rows: list[Any],
     start: int,
     stop: int,

@@ -1,7 +1,9 @@
 """Typed data gives one result in every form, and each field has one dtype in every batch."""
 
+import itertools
 import math
 
+import numpy as np
 import pyarrow as pa
 import pytest
 import torch
@@ -46,7 +48,7 @@ CHOICES = {
     "how": ["pad", "pack", "concat", "list", "drop"],
     "padding": [1, -1, 0.5],
     "fill_null": [1, -1, math.nan],
-    "dtype": [torch.int64, torch.float64, torch.float16],
+    "dtype": [torch.int64, torch.float64, torch.float16, torch.int8, torch.bool],
     "mask": [True],
     "counts": ["n"],
     "side": ["left"],
@@ -176,6 +178,33 @@ def test_columns_too_large_for_the_one_call_are_padded_beside_the_others(chunks,
     expected = dx.pad_nested(rows[::-1], **options)
     assert_same(dx.pad_nested(table.__getitems__(order), **options), expected)
     assert table[order]["long"].tolist() == [row["long"] for row in rows[::-1]]
+
+
+EDGES = [0, -1, 127, 128, 2**24 + 1, 2**31, 2**53 + 1, 0.5, 0.1, 7e4, 1e39, math.inf, math.nan]
+DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.uint64]
+DTYPES += [torch.float16, torch.float32, torch.float64]
+
+
+@pytest.mark.parametrize(
+    "stored", [pa.int64(), pa.uint64(), pa.int32(), pa.float32(), pa.float64()], ids=str
+)
+def test_the_one_call_casts_or_refuses_as_any_other_route_does(stored):
+    for value, dtype, padding in itertools.product(EDGES, DTYPES, (0, -1, 0.1)):
+        values = pa.array([value]).cast(stored, safe=False)
+        table = dx.Table.from_arrow({"x": pa.ListArray.from_arrays([0, 1, 1], values)})
+        stage = dx.PadNested(padding, dtype={"x": dtype})
+        assert_same(outcome(stage, table.__getitems__([0, 1])), outcome(stage, table[:]))
+
+
+@pytest.mark.parametrize("kind", [pa.list_(pa.int8()), pa.list_(pa.int8(), 1 << 20)], ids=str)
+@pytest.mark.parametrize("function", [dx.pad_nested, dx.pack_nested])
+def test_rows_that_repeat_past_max_bytes_are_refused_before_they_are_gathered(kind, function):
+    table = dx.Table.from_arrow({"x": pa.array([np.zeros(1 << 20, np.int8)], kind)})
+    with pytest.raises(ValueError, match="max_bytes"):
+        function(table.__getitems__([0] * 1_000_000))
+    with pytest.raises(ValueError, match="max_bytes"):
+        function(table.__getitems__([0]), max_bytes=(1 << 20) - 1)
+    assert function(table.__getitems__([0]), max_bytes=1 << 20)["x"].shape == (1, 1 << 20)
 
 
 def test_a_result_shares_no_memory_with_arrow_or_with_another_column():

@@ -29,7 +29,7 @@ def too_many(walk: nested.Walk, plan: ColumnPlan) -> Exception:
     return plan.too_large(walk.shape, f"to keep track of over {plan.max_objects:,} items")
 
 
-def offsets_of(walk: nested.Walk) -> list[Array]:
+def axes_of(walk: nested.Walk) -> list[Array]:
     axes, rows = [], walk.shape[0]
     for depth in range(len(walk.shape) - 1):
         axes.append(np.empty(rows + 1, np.int64))
@@ -43,4 +43,4 @@ def items_of(walk: nested.Walk, plan: ColumnPlan) -> tuple[list[Any], list[Array
     """What is kept at the innermost level, and the offsets of the levels around it."""
     if walk.count > plan.max_objects:
         raise too_many(walk, plan)
-    return walk.items(len(walk.shape) - 1), offsets_of(walk)
+    return walk.items(len(walk.shape) - 1), axes_of(walk)

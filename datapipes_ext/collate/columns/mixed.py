@@ -42,7 +42,7 @@ def pack(rows: list[Any], plan: ColumnPlan) -> Packed:
     for positions in by_type.values():
         chosen = items if len(positions) == len(items) else [items[i] for i in positions.tolist()]
         groups += _convert(chosen, positions, plan, offsets)
-    if not all(map(np.array_equal, offsets, levels.offsets_of(walk))):
+    if not all(map(np.array_equal, offsets, levels.axes_of(walk))):
         raise Misfit  # converting has run the user's code, such as __index__
     nulls = None
     if missing is not None:

@@ -92,7 +92,7 @@ def pad(rows: list[Any], plan: ColumnPlan) -> Written:
     mask = plan.prepared.mask and plan.prepared.mask.write(walk, shape)
     if mask is list:
         raise Misfit
-    offsets = levels.offsets_of(walk) if plan.needs_offsets else None
+    offsets = levels.axes_of(walk) if plan.needs_offsets else None
     return from_numpy(out), offsets, None if mask is None else from_numpy(mask)
 
 
@@ -104,7 +104,7 @@ def pack(rows: list[Any], plan: ColumnPlan) -> Packed:
     for writer in (direct, wide) if direct else (wide,):
         out = writer.write(walk, None)
         if type(out) is ndarray:
-            values, offsets = from_numpy(out), levels.offsets_of(walk)
+            values, offsets = from_numpy(out), levels.axes_of(walk)
             if writer is direct:
                 return Packed(values, offsets)
             return settle(plan, [Group(values, None, plan.field.kind is float)], offsets)

@@ -35,11 +35,14 @@ def compiled_rule(plan: ColumnPlan, index: int, *, is_plain: bool) -> Rule | Non
     field, options, own = plan.field, plan.options, plan.field.dtype
     if field.kind is not Kind.SELECTED or field.depth > 1 or not plan.prepared:
         return None
-    if not {own, plan.dtype} <= TO_NUMPY.keys():
+    # NumPy and torch round float64 to float16 in different ways.
+    if not {own, plan.dtype} <= TO_NUMPY.keys() or (plan.dtype is torch.half and own.itemsize == 8):
         return None
+    bounds = None
     if not dtypes.always_holds(plan.dtype, own, plan.rounds):
-        return None
-
+        if dtypes.category(own) > min(dtypes.category(plan.dtype), dtypes.FLOAT):
+            return None
+        bounds = dtypes.safe_range(plan.dtype, plan.rounds or own.is_floating_point)
     pads = plan.pads and field.depth > 0
     padding = _scalar(plan, "padding") if pads else None
     if pads and padding is None:
@@ -50,6 +53,7 @@ def compiled_rule(plan: ColumnPlan, index: int, *, is_plain: bool) -> Rule | Non
         padding,
         _scalar(plan, "fill_null"),
         None if own is plan.dtype else TO_NUMPY[plan.dtype],
+        bounds,
         plan.max_cells,
         keeps_nulls=options.keeps_nulls and options.fill_null is None and not plan.pads,
         masks=pads and plan.masks,
@@ -62,7 +66,7 @@ def _scalar(plan: ColumnPlan, option: str) -> Any:
     value, own = getattr(plan.options, option), plan.field.dtype
     if value is None or plan.fill_problem(option) or not dtypes.holds(own, value):
         return None
-    if own is not plan.dtype and not (isinstance(value, int) or value != value):
+    if own is not plan.dtype and not (isinstance(value, int) or value in (0, -1) or value != value):
         return None
     return np.array(runs.word_of(value, own), runs.word_type(own.itemsize)).view(TO_NUMPY[own])[()]
 

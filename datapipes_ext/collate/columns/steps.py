@@ -29,7 +29,7 @@ from .plan import Axis, ColumnPlan, axes_wanted, declared_axes, plan_column
 _FOR_OBJECTS = frozenset({"max_length", "keep", "counts"})
 
 
-class Step(NamedTuple):
+class ColumnStep(NamedTuple):
     """What is done with one column: ``run(data, plan)``.
 
     That gives the result or, if `gives_tuple`, a tuple of the result, its mask and its counts.
@@ -41,11 +41,11 @@ class Step(NamedTuple):
     is_plain: bool = False  # whether the result is just the tensor that is read
 
 
-def plan_step(field: Field, options: Options, place: Place) -> Step:
+def plan_step(field: Field, options: Options, place: Place) -> ColumnStep:
     if options.how == "drop":
-        return Step(None, None)
+        return ColumnStep(None, None)
     if options.how == "list":
-        return Step(_list, options)
+        return ColumnStep(_list, options)
     if not field.holds_numbers:
         return _plan_objects(field, options, place)
     if field.is_packed and options.how == "pack":
@@ -54,18 +54,18 @@ def plan_step(field: Field, options: Options, place: Place) -> Step:
     joins_inner_axis = options.how == "concat" and declared and len(declared) == 1 and declared[0]
     plan = plan_column(field, options._replace(how="pack") if joins_inner_axis else options, place)
     if _wrong_rank(plan):
-        return Step(_deepen, plan)
+        return ColumnStep(_deepen, plan)
     _choose_reader(plan)
     has_extras = bool(options.counts and field.axes) or (plan.masks and options.mask is not True)
     is_unchanged = plan.dtype is field.dtype and not (plan.ragged or plan.masks or has_extras)
     if field.kind is Kind.FINISHED and is_unchanged:
-        return Step(None if options.device is None else _move, options)
+        return ColumnStep(None if options.device is None else _move, options)
     if not plan.pads:
-        return Step(_join_inner_axis if joins_inner_axis else _pack, plan, has_extras)
+        return ColumnStep(_join_inner_axis if joins_inner_axis else _pack, plan, has_extras)
     is_plain = not (has_extras or plan.masks or plan.declared or options.device)
     if is_plain and field.kind is not Kind.SELECTED:
-        return Step(plan.reader.pad, plan, True)  # which spares a call
-    return Step(_pad, plan, has_extras, is_plain)
+        return ColumnStep(plan.reader.pad, plan, True)  # which spares a call
+    return ColumnStep(_pad, plan, has_extras, is_plain)
 
 
 def _choose_reader(plan: ColumnPlan) -> None:
@@ -212,16 +212,16 @@ def _offsets_on(values: Tensor, offsets: list[Array], data: Any) -> Offsets:
     return Offsets.from_arrays(offsets, values.device)
 
 
-def _plan_objects(field: Field, options: Options, place: Place) -> Step:
+def _plan_objects(field: Field, options: Options, place: Place) -> ColumnStep:
     allowed = _FOR_OBJECTS if field.kind is Kind.OBJECTS else frozenset()
     named = {name for name in options.named - allowed if getattr(options, name, None) is not None}
     plan = plan_column(field._replace(dtype=frozenset()), options._replace(how="pack"), place)
     if named - {"device"} or not place.keys:
-        return Step(_refuse, plan)
+        return ColumnStep(_refuse, plan)
     if field.kind is Kind.OTHER:
-        return Step(None if options.device is None else _move, options)
+        return ColumnStep(None if options.device is None else _move, options)
     has_counts = bool(options.counts and field.depth)
-    return Step(_objects, plan, has_counts)
+    return ColumnStep(_objects, plan, has_counts)
 
 
 def _refuse(data: Any, plan: ColumnPlan) -> None:

@@ -67,12 +67,13 @@ def from_arrow(data: Any, splits_lists: bool = False, defers: bool = False) -> A
 def _all_rows(data: pa.Array | pa.ChunkedArray) -> Selection:
     parts = chunks_as_arrays(data)
     source = Numbers.of_arrays(parts, dtypes.FROM_NUMPY[parts[0][0].dtype])
-    return Selection(source, _count_up(len(data)))
+    # Columns that have the same array of rows are gathered together, which small ones gain from.
+    count_up = _count_up if len(data) <= 1 << 16 else _count_up.__wrapped__
+    return Selection(source, count_up(len(data)))
 
 
 @functools.lru_cache(maxsize=1)
 def _count_up(count: int) -> Array:
-    """Columns that have the same array of rows are gathered together."""
     return np.arange(count, dtype=np.int64)
 
 
