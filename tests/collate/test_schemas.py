@@ -207,6 +207,14 @@ def test_rows_that_repeat_past_max_bytes_are_refused_before_they_are_gathered(ki
     assert function(table.__getitems__([0]), max_bytes=1 << 20)["x"].shape == (1, 1 << 20)
 
 
+def test_an_error_in_a_table_gives_its_place_before_the_cut():
+    rows = dx.Table.from_arrow({"x": [[[1]], [[2], [3, 4, None, 5]]]}).__getitems__([0, 1])
+    with pytest.raises(ValueError, match=r'batch\["x"\]\[1\]\[1\]\[2\]: expected a number'):
+        dx.pad_nested(rows, max_length=(1, 2), keep=("tail", "tail"))
+    with pytest.raises(ValueError, match=r'batch\["x"\]\[1\]\[1\] has length 4'):
+        dx.pad_nested(rows, length=(None, 3), fill_null=0)
+
+
 def test_a_result_shares_no_memory_with_arrow_or_with_another_column():
     arrow = pa.table({"a": [1, 2], "b": [[3], [4]], "c": [[5], [6]]})
     for function in (dx.pad_nested, dx.pack_nested):

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...containers.deferred import Selection
 from ...containers.dtypes import Array
 from ...containers.ragged import Ragged
-from ...containers.runs import indices_of, lengths_of
+from ...containers.runs import choose_rows, indices_of, lengths_of
 from ...errors import describe
 from ..inputs.fields import sparse_error
 from ..inputs.nodes import ROWS, is_array, is_number, not_a_number, plain
@@ -22,7 +22,12 @@ _NESTING = "All numbers must be nested equally deep."
 
 
 def explain(fault: TooLong | BadItem, data: Any, plan: ColumnPlan) -> ValueError:
-    data = data.gather() if type(data) is Selection else data
+    if type(data) is Selection:  # its values, which may be far too many, are not needed
+        starts, axes = choose_rows(data.source.axes, data.rows)
+        count = axes[-1].item(-1) if axes else len(starts)
+        data = Ragged._from_arrays(
+            torch.empty(count, *data.source.values.dense, device="meta"), axes
+        )
     if isinstance(fault, BadItem):
         path = plan.place.at(*_before_cuts(fault.indices, data, plan.axes))
         return ValueError(path + fault.message)
