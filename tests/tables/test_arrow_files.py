@@ -281,6 +281,15 @@ def test_bad_files_are_named(tmp_path):
         dx.Table.open("s3://bucket/a.arrow")
 
 
+@pytest.mark.parametrize("item", ["abc", b"abc", {"a": "abc"}, ["a"] * 3, [1] * 3, [{"a": 1}] * 3])
+def test_a_damaged_offset_raises(item, tmp_path):
+    dx.Table.write({"x": [item] * 4}, tmp_path / "a")
+    offsets = (np.int32([0, 3, middle, 9, 12]).tobytes() for middle in (6, 2**30))
+    (tmp_path / "b").write_bytes((tmp_path / "a").read_bytes().replace(*offsets))
+    with pytest.raises(ValueError, match="ffset"):
+        dx.Table.open(tmp_path / "b")[[1, 0]]
+
+
 def test_lengths_count_items_and_bytes():
     table = dx.Table.open(STORED).take([2, 0, 1])
     found = {name: table.lengths(name).tolist() for name in ("lines", "words", "audio", "text")}

@@ -6,6 +6,7 @@ import warnings
 
 import pyarrow as pa
 
+from ...collate.inputs.arrow import holds_numbers
 from ...errors import listed, quote
 from ..columns.stored import Columns
 from ..columns.storing import store_table
@@ -14,6 +15,7 @@ from ..parquet.finding import Paths
 from .files import MappedFile, local_files, names_ending
 
 _FILE_MAGIC, _END_OF_STREAM = b"ARROW1", b"\xff" * 4 + bytes(4)
+_AS_BYTES = {pa.string().id: pa.binary(), pa.large_string().id: pa.large_binary()}
 
 
 class ArrowFiles:
@@ -56,6 +58,10 @@ def _read(file: MappedFile) -> pa.Table:
     try:
         table = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(file.buffer).read_all()
         table.validate()
+        file.expect(scan=True)
+        for column in table.columns:
+            _check_offsets(column)
+        file.expect(scan=False)
         if len(set(table.column_names)) < table.num_columns:
             raise ValueError(f"it has a column name twice: {listed(table.column_names)}")
     except (pa.ArrowException, OSError, ValueError) as error:
@@ -70,6 +76,18 @@ def _read(file: MappedFile) -> pa.Table:
             stacklevel=2,
         )
     return table
+
+
+def _check_offsets(column: pa.ChunkedArray) -> None:
+    """Arrow trusts the offsets of what it reads. Our loops check those of numbers as they go."""
+    if isinstance(column.type, pa.StructType):
+        for field in column.flatten():
+            _check_offsets(field)
+    elif column.type.id in _AS_BYTES:  # so that the text itself is not read
+        for chunk in column.chunks:
+            chunk.view(_AS_BYTES[column.type.id]).validate(full=True)
+    elif not holds_numbers(column.type):
+        column.validate(full=True)
 
 
 def _difference(one: pa.Schema, other: pa.Schema) -> tuple[str, str] | None:
