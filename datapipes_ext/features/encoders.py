@@ -252,10 +252,12 @@ class Buckets(Encoder):
 
     def _write_objects(self, values: list[Any], out: Array) -> int:
         for at, value in enumerate(values):
-            if value is not None and not isinstance(value, int | float | Decimal):
+            if value is None:
+                out[at] = 0
+            elif isinstance(value, (int, float, Decimal)):
+                out[at] = 1 + bisect.bisect_right(self._edges, value) if value == value else 0
+            else:
                 return at
-            is_null = value is None or value != value
-            out[at] = 0 if is_null else 1 + bisect.bisect_right(self._edges, value)
         return len(values)
 
     def _write_numbers(self, values: Array, out: Array) -> bool:

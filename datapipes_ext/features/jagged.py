@@ -107,8 +107,8 @@ def _read(columns: dict[Any, Any], indices: int) -> tuple[dict[Any, Any], torch.
 def _only_nulls(column: Any, key: Any) -> Arrays:
     """A column that shows no ints must have no values at all, and then each row is empty."""
     rows = to_python(column.gather() if type(column) is Selection else column)
-    items = flatten(rows, 1)[0] if type(rows) is list else [rows]
-    if wrong := [item for item in items if item is not None]:
+    wrong = [x for x in flatten(rows, 1)[0] if x is not None] if type(rows) is list else [rows]
+    if wrong:
         raise TypeError(
             f"Field {quote(key)} must hold int ids, got {describe(wrong[0])}. encode makes ids of "
             "text and of floats."

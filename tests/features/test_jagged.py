@@ -58,6 +58,7 @@ def test_into_keeps_the_other_fields():
         ({"a": [1]}, ["b"], 'keys names "b"'),
         ([[1]], ["a"], "a batch of records"),
         ({"a": ["x"]}, ["a"], '"a" must hold int ids.* encode'),
+        ({"a": None}, ["a"], "must hold int ids, got None"),
         ({"a": [[1.5]]}, ["a"], "must hold int ids"),
         (dx.Table.from_rows([{"a": 1.5}]).__getitems__([0]), ["a"], "must hold int ids"),
         ({"a": [[[1]]]}, ["a"], "lists of lists"),
