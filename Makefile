@@ -31,8 +31,8 @@ lint: $(VENV)/.lint $(VENV)/.built
 reference: $(VENV)/.built
 	$(BIN)/python docs/reference.py
 
-bench: $(VENV)/.bench $(VENV)/.built
-	$(BIN)/python -m benchmarks $(ONLY)
+bench: $(VENV)/.bench $(VENV)/.torchrec $(VENV)/.built
+	PYTHONPATH=$(CURDIR)/$(VENV)/torchrec $(BIN)/python -m benchmarks $(ONLY)
 
 # The compiled loops under AddressSanitizer, built in a copy of the package. Needs gcc.
 asan: $(VENV)/.lint
