@@ -27,6 +27,7 @@ SIDE = 4096  # of the square matrices that stand for a batch and a model
 SHAPES = [
     ((64, 2048), (), torch.int64, None),
     ((32768, 1021), (), torch.float32, 0.8),
+    ((65536, 2021), (), torch.uint8, 0.8),
     ((262144, 20), (), torch.int64, 0.8),
     ((8192, 40, 100), (), torch.int64, 0.8),
     ((4096, 509), (25,), torch.float32, 0.8),
