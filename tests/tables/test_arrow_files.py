@@ -283,7 +283,7 @@ def test_bad_files_are_named(tmp_path):
 
 @pytest.mark.parametrize("item", ["abc", b"abc", {"a": "abc"}, ["a"] * 3, [1] * 3, [{"a": 1}] * 3])
 def test_a_damaged_offset_raises(item, tmp_path):
-    dx.Table.write({"x": [item] * 4}, tmp_path / "a")
+    dx.Table.write(pa.table({"x": [item] * 4}), tmp_path / "a")
     offsets = (np.int32([0, 3, middle, 9, 12]).tobytes() for middle in (6, 2**30))
     (tmp_path / "b").write_bytes((tmp_path / "a").read_bytes().replace(*offsets))
     with pytest.raises(ValueError, match="ffset"):
