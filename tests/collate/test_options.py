@@ -75,6 +75,9 @@ def test_concat_of_arrays_along_an_inner_axis():
     edges = [ones(2, 0), None, ones(2, 3)]
     assert_same(dx.pad_nested(edges, how="concat", ragged_axes=(-1,)), ones(2, 3))
     assert dx.pad_nested(edges[:1], how="concat", ragged_axes=(-1,)).shape == (2, 0)
+    for uneven in ([[[1, 2, 3], [4]]], [[[[1], [2]], []], [[], [[3], [4]]]]):
+        with pytest.raises(ValueError, match="within one row differ"):
+            dx.pad_nested(uneven, how="concat", ragged_axes=(-1,))
     with pytest.raises(ValueError, match="agree on axis 0"):
         dx.pad_nested([ones(2, 1), ones(3, 1)], how="concat", ragged_axes=(-1,))
 

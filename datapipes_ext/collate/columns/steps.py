@@ -111,7 +111,7 @@ def _pad(data: Any, plan: ColumnPlan) -> Any:
     padded, offsets, mask = plan.reader.pad(data, plan)
     padded = move(padded, options.device)
     result: Any = padded
-    declared = _checked_axes(offsets, plan)
+    declared = _declared_axes(offsets, plan)
     counts = _counts(offsets, declared, padded, plan)
     axes = plan.axes[plan.joins :]
     if plan.joins and offsets:
@@ -135,7 +135,7 @@ def _pad(data: Any, plan: ColumnPlan) -> Any:
 def _pack(data: Any, plan: ColumnPlan) -> Any:
     column = plan.reader.pack(data, plan)
     values, offsets, nulls = move(column.values, plan.options.device), column.offsets, column.nulls
-    declared = _checked_axes(offsets, plan)
+    declared = _declared_axes(offsets, plan)
     while declared and len(offsets) > declared[-1] + 1:
         shape = len(offsets[-1]) - 1, runs.longest_length(offsets[-1]), *values.shape[1:]
         values, nulls = values.reshape(shape), None if nulls is None else nulls.reshape(shape)
@@ -154,16 +154,22 @@ def _join_inner_axis(data: Any, plan: ColumnPlan) -> Any:
     ragged = packed[0] if type(packed) is tuple else packed
     *outer, last = ragged._offsets.arrays()
     sizes = [runs.longest_length(offsets) for offsets in outer]
+    count, lengths = max(math.prod(sizes), 1), runs.lengths_of(last)
+    filled = np.count_nonzero(runs.lengths_of(outer[0])) if len(lengths) else 0
+    if len(lengths) != filled * count or np.ptp(lengths.reshape(-1, count), axis=1).any():
+        raise ValueError(
+            f'how="concat" joins the rows of {plan.place} along their one ragged axis, but the '
+            "lists within one row differ in length. To pad that axis, name the first one too."
+        )
     # The innermost runs of all rows, in the order of their places within a row.
-    count = math.prod(sizes)
-    order = np.arange(len(last) - 1, dtype=np.int64).reshape(-1, max(count, 1)).T.ravel()
+    order = np.arange(len(lengths), dtype=np.int64).reshape(-1, count).T.ravel()
     starts, offsets, _ = runs.choose_runs(last, order)
     values = runs.gather_runs(ragged.values, starts, offsets)
-    joined = values.view(*sizes, len(values) // max(count, 1), *values.shape[1:])
+    joined = values.view(*sizes, len(values) // count, *values.shape[1:])
     return (joined, *packed[1:]) if type(packed) is tuple else joined
 
 
-def _checked_axes(offsets: list[Array], plan: ColumnPlan) -> tuple[int, ...] | None:
+def _declared_axes(offsets: list[Array], plan: ColumnPlan) -> tuple[int, ...] | None:
     """The axes that `ragged_axes` names, having checked that rows agree on all the others."""
     declared = plan.declared
     for axis in range(plan.joins, len(offsets)) if declared else ():
