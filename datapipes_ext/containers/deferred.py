@@ -56,19 +56,6 @@ def _gather(source: Chunks | CastChunks, starts: Array, offsets: Array) -> Array
     return place_chunks(source, starts, offsets, offsets, (offsets.item(-1),))
 
 
-def by_part(parts: Sequence[Arrays]) -> tuple[list[Array], list[list[Array]], list[Array]]:
-    """The values of each part, the offsets of each for each axis, and the nulls of each or none."""
-    if len(parts) == 1:
-        values, axes, nulls = parts[0]
-        return [values], [[offsets] for offsets in axes], [] if nulls is None else [nulls]
-    masks = []
-    if any(nulls is not None for _, _, nulls in parts):
-        # Zeros that are never written take no memory.
-        masks = [np.zeros(v.shape, np.bool_) if nulls is None else nulls for v, _, nulls in parts]
-    by_axis = zip(*(axes for _, axes, _ in parts), strict=True)
-    return [values for values, _, _ in parts], [*map(list, by_axis)], masks
-
-
 class Numbers:
     """Stored numbers, or lists that end in numbers, in pieces that stay where they are."""
 
@@ -89,8 +76,12 @@ class Numbers:
         Offsets are int32 or int64. They may start anywhere, but the next axis must have just the
         items from their first to their last.
         """
-        values, axes, nulls = by_part(parts)
-        return cls(dtype, Chunks(values), [*map(Runs, axes)], Chunks(nulls) if nulls else None)
+        nulls = None
+        if any(part[2] is not None for part in parts):
+            # Zeros that are never written take no memory.
+            nulls = Chunks([np.zeros(v.shape, np.bool_) if n is None else n for v, _, n in parts])
+        axes = [Runs([part[1][axis] for part in parts]) for axis in range(len(parts[0][1]))]
+        return cls(dtype, Chunks([part[0] for part in parts]), axes, nulls)
 
     def __len__(self) -> int:
         return self.axes[0].count if self.axes else self.values.count

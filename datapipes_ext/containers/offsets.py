@@ -142,13 +142,12 @@ class Offsets:
 NO_AXES = Offsets(())
 
 
-def join_offsets(parts: Sequence[Array], dtype: Any = np.int64) -> Array:
+def join_offsets(parts: Sequence[Array]) -> Array:
     """The offsets of the runs of all parts, one after the other."""
-    joined: Array = np.empty(sum(map(len, parts)) - len(parts) + 1, dtype)
+    joined: Array = np.empty(sum(map(len, parts)) - len(parts) + 1, np.int64)
     joined[0] = done = 0
     for offsets in parts:
-        out = joined[done + 1 : done + len(offsets)]
-        np.add(offsets[1:], int(joined[done]) - offsets.item(0), out=out, dtype=dtype)
+        np.add(offsets[1:], joined[done], out=joined[done + 1 : done + len(offsets)])
         done += len(offsets) - 1
     return joined
 

@@ -12,10 +12,9 @@ from ...collate.batches import collate
 from ...collate.inputs import arrow
 from ...collate.inputs.struct_lists import Records
 from ...collate.options import AS_IT_IS
-from ...containers.deferred import Arrays, by_part
 from ...containers.dtypes import FROM_NUMPY, Array, from_numpy, is_numeric
 from ...containers.objects import Objects
-from ...containers.offsets import NO_AXES, join_offsets
+from ...containers.offsets import NO_AXES
 from ...containers.ragged import Ragged
 from ...containers.runs import host_array
 from ...errors import describe
@@ -25,7 +24,6 @@ from .objects import ObjectColumn
 from .stored import Columns, Path, StoredColumn, map_leaves, offset_type, spell_path
 from .times import TimeUnit, count_arrow_times, count_python_times, holds_times
 
-_LARGE = 4 << 20  # the bytes from which NumPy asks for huge pages
 _LARGE_CHUNK_BYTES = 128 << 10
 
 
@@ -95,30 +93,17 @@ def store_arrow(
         if time_unit and holds_times(column.type):
             chunks = column.chunks or [column.combine_chunks()]
             column = pa.chunked_array([count_arrow_times(chunk, time_unit) for chunk in chunks])
-        holds_numbers = arrow.holds_numbers(column.type)
-        # Arrow joins chunks in fewer calls; NumPy's memory is quicker to gather from when large.
-        if join and column.num_chunks > 1 and not (holds_numbers and column.nbytes > _LARGE):
+        if join and column.num_chunks > 1:
             # Arrow refuses if the offsets or dictionary indices of one chunk would overflow.
             with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
                 column = pa.chunked_array([pa.concat_arrays(column.chunks)])
-        if not holds_numbers:
+        if not arrow.holds_numbers(column.type):
             return ObjectColumn.of_arrow(column)
         parts = arrow.chunks_as_arrays(column)
-    if join and len(parts) > 1:
-        parts = [_joined(parts)]
     values, axes, nulls = parts[0]
     if path in nullable and not axes and nulls is None:
         parts[0] = values, axes, np.zeros(values.shape, np.bool_)
     return NumberColumn.of_arrays(parts, FROM_NUMPY[values.dtype])
-
-
-def _joined(parts: list[Arrays]) -> Arrays:
-    values, axes, nulls = by_part(parts)
-    offsets = [
-        join_offsets(axis, offset_type(sum(part.item(-1) - part.item(0) for part in axis)))
-        for axis in axes
-    ]
-    return np.concatenate(values), offsets, np.concatenate(nulls) if nulls else None
 
 
 @contextlib.contextmanager
@@ -134,10 +119,10 @@ def store_packed(packed: Any, path: Path = (), time_unit: TimeUnit | None = None
     if isinstance(packed, list):
         if time_unit:
             with _blamed(path):
-                counted = count_python_times(list(packed), time_unit)
+                counted = count_python_times(rows := list(packed), time_unit)
             if type(packed) is Objects:
                 packed = Objects(counted)
-            elif not all(map(_is_same, counted, packed)):
+            elif counted is not rows:
                 return store_packed(_pack_column(counted, path), path)
         return ObjectColumn.of_list(packed)
     if isinstance(packed, Tensor):
@@ -151,15 +136,6 @@ def store_packed(packed: Any, path: Path = (), time_unit: TimeUnit | None = None
         str(key) if isinstance(key, str) else key: store_packed(field, (*path, key), time_unit)
         for key, field in records.fields(packed).items()
     }
-
-
-def _is_same(counted: Any, original: Any) -> bool:
-    """Whether `count_python_times` found no time in `original`."""
-    if type(original) is dict:
-        return all(map(_is_same, counted.values(), original.values()))
-    if type(original) in (list, tuple):
-        return all(map(_is_same, counted, original))
-    return counted is original
 
 
 def _pack_column(values: Any, path: Path) -> Any:

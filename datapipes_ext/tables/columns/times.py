@@ -4,14 +4,14 @@ Timestamps and dates count from 1970 in UTC. One without a time zone is taken to
 """
 
 import datetime
+import operator
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...collate.inputs.arrow import LIST_TYPES
-from ...containers.runs import offsets_of
+from ...collate.inputs.arrow import LIST_TYPES, list_parts
 from ...errors import describe
 
 TimeUnit: TypeAlias = Literal["s", "ms", "us", "ns"]
@@ -68,8 +68,8 @@ def count_arrow_times(array: pa.Array, unit: TimeUnit) -> pa.Array:
         array = array.view(pa.list_(kind.field(0)))
     elif not isinstance(kind, LIST_TYPES):
         return array
-    offsets = offsets_of(pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64))
-    items = count_arrow_times(array.flatten(), unit)
+    offsets, items = list_parts(array)
+    items = count_arrow_times(items, unit)
     if isinstance(kind, pa.MapType):
         return pa.MapArray.from_arrays(pa.array(offsets, pa.int32()), *items.flatten(), mask=mask)
     return pa.LargeListArray.from_arrays(offsets, items, mask=mask)
@@ -91,11 +91,16 @@ def _rescaled(counts: pa.Array, own: str, unit: TimeUnit) -> pa.Array:
 
 
 def count_python_times(value: Any, unit: TimeUnit) -> Any:
-    """`value` with counts in place of the times in it, within lists, tuples and dicts."""
-    if type(value) in (list, tuple):
-        return type(value)([count_python_times(item, unit) for item in value])
-    if type(value) is dict:
-        return {key: count_python_times(item, unit) for key, item in value.items()}
+    """`value` with counts in place of the times in it, within lists, tuples and dicts.
+
+    It is `value` itself if that has none.
+    """
+    if type(value) in (list, tuple, dict):
+        items = value.values() if type(value) is dict else value
+        counted = [count_python_times(item, unit) for item in items]
+        if all(map(operator.is_, counted, items)):
+            return value
+        return type(value)(zip(value, counted, strict=True) if type(value) is dict else counted)
     if isinstance(value, np.ndarray) and value.dtype.kind in "mM":
         return count_python_times(list(value) if value.ndim else value[()], unit)
     if not isinstance(value, datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64):
