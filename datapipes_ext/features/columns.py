@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..collate.batches import collate
+from ..collate.batches import collate, rebuild
+from ..collate.inputs.forms import as_batch, split_record
 from ..collate.options import AS_IT_IS, settings_for
 from ..containers.deferred import Arrays
 from ..containers.dtypes import TO_NUMPY
@@ -33,8 +34,17 @@ def read_numbers(column: Any, place: Place) -> tuple[Arrays, torch.device] | Non
 def pack_others(columns: dict[Any, Any], indices: int, place: Place) -> dict[Any, Any]:
     """The columns of a record as `pack_nested` gives them. `indices` is as in `Split`."""
     if indices or not columns:  # one by one, so that an error gives a place in a row
-        return {key: collate(c, PACKED, place.field(key, indices)) for key, c in columns.items()}
+        return {key: _pack_field(c, place.field(key, indices)) for key, c in columns.items()}
     return collate(columns, PACKED, place)  # type: ignore[no-any-return]
+
+
+def _pack_field(column: Any, place: Place) -> Any:
+    if place.indices > 1:  # within lists of records, further lists of records are split too
+        data = as_batch(column, splits_lists=True)
+        if (split := split_record(data, place, splits_lists=True)) is not None:
+            return rebuild(split.like, pack_others({**split.columns}, split.indices, place), PACKED)
+        column = data if isinstance(data, list) else column
+    return collate(column, PACKED, place)
 
 
 def check_row_counts(counts: dict[Any, int], given: dict[Any, Any], packed: dict[Any, Any]) -> None:

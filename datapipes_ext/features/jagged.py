@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..collate.inputs.forms import as_batch, split_record
+from ..collate.inputs.forms import as_batch, is_column, split_record
 from ..containers.deferred import Arrays, DeferredBatch, Selection, TakesDeferred, arrays_of
 from ..containers.dtypes import TO_NUMPY, Array
 from ..containers.placement import move
@@ -96,9 +96,11 @@ def _read(columns: dict[Any, Any], indices: int) -> tuple[dict[Any, Any], torch.
     gathered = dict(zip(lazy, arrays_of([*lazy.values()]), strict=True))
     device = None
     for key in columns.keys() - lazy.keys():
-        found = read_numbers(columns[key], _ROOT.field(key, indices))
+        column = as_batch(columns[key])
+        has_rows = is_column(column) or type(column) is Selection
+        found = read_numbers(column, _ROOT.field(key, indices)) if has_rows else None
         if found is None or (found[0][0].dtype.kind not in "iu" and found[0][0].size):
-            gathered[key] = _only_nulls(columns[key], key)
+            gathered[key] = _only_nulls(column, key)
         else:
             gathered[key], device = found[0], device if found[1].type == "cpu" else found[1]
     return {key: _as_lists(gathered[key], key) for key in columns}, device
@@ -110,8 +112,8 @@ def _only_nulls(column: Any, key: Any) -> Arrays:
     wrong = [x for x in flatten(rows, 1)[0] if x is not None] if type(rows) is list else [rows]
     if wrong:
         raise TypeError(
-            f"Field {quote(key)} must hold int ids, got {describe(wrong[0])}. encode makes ids of "
-            "text and of floats."
+            f"Field {quote(key)} must hold int ids for each row, got {describe(wrong[0])}. encode "
+            "makes ids of text and of floats."
         )
     return np.zeros(0, np.int64), [np.zeros(len(rows) + 1, np.int64)], None
 

@@ -177,6 +177,17 @@ def test_fields_within_records_take_a_dict_of_encoders():
     assert dx.encode(rows[1:], encoders)["events"]["item"].tolist() == [[]]
 
 
+def test_fields_beside_an_encoded_one_may_be_lists_of_records():
+    rows = [{"events": [{"item": "a", "parts": [{"n": 1}]}], "log": [{"n": 2}], "odd": len}]
+    encoders = {"events": {"item": HASH}}
+    assert dx.encode(rows, encoders)["odd"] == [rows[0].pop("odd")]
+    arrow = pa.Table.from_pylist(rows)
+    for batch in (rows, arrow, dx.Table.from_arrow(arrow).__getitems__([0])):
+        encoded = dx.encode(batch, encoders)
+        assert encoded["events"]["parts"]["n"].tolist() == [[[1]]]
+        assert list(encoded["log"]) == [[{"n": 2}]]
+
+
 def test_every_front_end_gives_the_same_ids(tmp_path):
     rows = [{"words": [f"w{i}"] * (i % 3 + 1), "y": i} for i in range(10)]
     encoders = {"words": dx.Vocabulary(["w1", "w2"], unknown=5)}
