@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
-PAGES = [DOCS / "recipes.md", *sorted((DOCS / "recipes").glob("*.md"))]
+PAGES = sorted((DOCS / "recipes").glob("*.md"))
 
 
 def _recipes(page):

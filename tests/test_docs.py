@@ -59,3 +59,9 @@ def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     pages = (ROOT / "docs").glob("*.md")
     assert [page.name for page in pages if f"(docs/{page.name}" not in readme] == []
+
+
+def test_the_index_of_recipes_lists_every_page():
+    index = (ROOT / "docs/recipes.md").read_text()
+    pages = (ROOT / "docs/recipes").glob("*.md")
+    assert [page.name for page in pages if f"(recipes/{page.name})" not in index] == []

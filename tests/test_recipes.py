@@ -137,3 +137,28 @@ def test_ctc():
     )
     keys = "mel", "text", "frames", "letters"
     assert_close(sum(loss(*map(batch.get, keys)) for batch in r.pipe), expected)
+
+
+def test_graphs():
+    r = recipe("Graphs")
+
+    def logits(graph):
+        states = graph["x"].clone()
+        for sender, receiver in graph["edge_index"].T:
+            states[receiver] += r.layer(graph["x"][sender])
+        return r.head(states.relu().sum(0))
+
+    by_size = sorted(r.graphs, key=lambda graph: len(graph["x"]))
+    assert_close(r.logits, torch.stack([*map(logits, by_size)]))
+
+
+def test_a_spike_is_traced_to_the_rows_of_its_batch():
+    r = recipe("The rows behind a spike in the loss")
+    loss = F.mse_loss(r.model(torch.tensor([[1, 2, 3]] * 8))[:, 0], r.table[r.rows]["price"])
+    assert loss.item() == max(r.losses.values())
+
+
+def test_inference_sorted_by_length():
+    r = recipe("Inference sorted by length")
+    expected = [r.encoder(**alone(r.tokenizer(text))).pooler_output for text in r.texts]
+    assert_close(r.vectors, torch.cat(expected))
