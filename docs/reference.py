@@ -19,6 +19,7 @@ A *record* is a sample with fields, such as a dict or a dataclass. A *pipe* is a
 a chain of steps after it. A *stage* is a function on batches whose options are fixed, such as
 `PadNested()`. A *rank* is one process of a distributed run, and a *worker* loads data for one.
 """
+NAMES = sorted(dx.__all__, key=lambda name: name.lower().replace("_", ""))
 CONSTANTS = {"COMPILED": "Whether the hot loops were compiled when the package was installed."}
 # Torch, trainers and our own loader reach for these, and programs have no use for them.
 HOOKS = {
@@ -101,6 +102,8 @@ def member_blocks(cls, shown):
         called = title if inspect.ismethod(getattr(cls, name)) else name
         if shown.setdefault(member, cls.__name__) != cls.__name__:
             shared.setdefault(shown[member], []).append(f"`{name}`")
+        elif isinstance(member, property) and ">>> " in docstring:
+            long += [f"### {title}", *blocks(docstring)]
         elif isinstance(member, property):
             short.append((f"`{name}`", docstring))
         elif ">>> " in docstring or "Args:" in docstring:
@@ -115,12 +118,14 @@ def member_blocks(cls, shown):
 
 
 def link(name):
-    return f"[`{name}`](#{name.lower()})"
+    """Headings that differ only in case, as `Encode` and `encode` do, get numbered anchors."""
+    earlier = sum(other.lower() == name.lower() for other in NAMES[: NAMES.index(name)])
+    return f"[`{name}`](#{name.lower()}{f'-{earlier}' if earlier else ''})"
 
 
 def page():
     summaries, sections, shown = [], [], {}
-    for name in sorted(dx.__all__, key=lambda name: name.lower().replace("_", "")):
+    for name in NAMES:
         value = getattr(dx, name)
         docstring = docstring_of(name, value)
         summaries.append((link(name), docstring.partition("\n")[0]))
@@ -131,7 +136,6 @@ def page():
         if inspect.isclass(value):
             sections += member_blocks(value, shown)
     return "\n\n".join([OPENING.rstrip(), table(["Name", "Summary"], summaries), *sections]) + "\n"
-
 
 if __name__ == "__main__":
     PAGE.write_text(page(), encoding="utf-8")

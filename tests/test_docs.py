@@ -20,7 +20,6 @@ def run(text, path, names):
     assert test.examples
     assert doctest.DocTestRunner().run(test).failed == 0
 
-
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=str
 )
@@ -30,14 +29,12 @@ def test_page(page, tmp_path, monkeypatch):
     assert all(block.startswith(">>> ") for block in blocks)
     run("\n".join(blocks), page, {})
 
-
 @pytest.mark.parametrize(
     "source", [path for path in SOURCES if ">>> " in path.read_text()], ids=str
 )
 def test_docstrings(source):
     docstrings = re.findall(r'"""(.*?)"""', source.read_text(), re.DOTALL)
     run("\n\n".join(docstrings), source, {"torch": torch} | {n: getattr(dx, n) for n in dx.__all__})
-
 
 @pytest.mark.parametrize("page", PAGES, ids=str)
 def test_links(page):
@@ -46,7 +43,8 @@ def test_links(page):
         assert path.exists(), target
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in [title.lower().replace(" ", "-") for title in titles]
+            anchors = [title.lower().replace(" ", "-") for title in titles]
+            assert anchor in anchors or anchors.count(anchor.removesuffix("-1")) > 1
 
 
 def test_the_reference_is_made_from_todays_docstrings():
