@@ -20,7 +20,7 @@ from .sequences.joining import JoinSequences, join_sequences
 from .stages import PackNested, PadNested, ToDevice, ToMultiEmbedding
 from .tree.saving import restore as restore  # saved files name it here
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from .datapipes.parquet import read_parquet
