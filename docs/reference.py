@@ -137,5 +137,6 @@ def page():
             sections += member_blocks(value, shown)
     return "\n\n".join([OPENING.rstrip(), table(["Name", "Summary"], summaries), *sections]) + "\n"
 
+
 if __name__ == "__main__":
     PAGE.write_text(page(), encoding="utf-8")

@@ -20,6 +20,7 @@ def run(text, path, names):
     assert test.examples
     assert doctest.DocTestRunner().run(test).failed == 0
 
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=str
 )
@@ -29,12 +30,14 @@ def test_page(page, tmp_path, monkeypatch):
     assert all(block.startswith(">>> ") for block in blocks)
     run("\n".join(blocks), page, {})
 
+
 @pytest.mark.parametrize(
     "source", [path for path in SOURCES if ">>> " in path.read_text()], ids=str
 )
 def test_docstrings(source):
     docstrings = re.findall(r'"""(.*?)"""', source.read_text(), re.DOTALL)
     run("\n\n".join(docstrings), source, {"torch": torch} | {n: getattr(dx, n) for n in dx.__all__})
+
 
 @pytest.mark.parametrize("page", PAGES, ids=str)
 def test_links(page):
