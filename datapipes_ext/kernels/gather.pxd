@@ -46,17 +46,28 @@ cdef class Chunks:
     cdef readonly object dtype
     cdef readonly tuple dense
     cdef readonly int64_t count, cells, width
+    cdef uint8_t seen
     cdef list pieces
     cdef Directory directory
 
     @cython.locals(
         piece=Piece, pieces=Py_ssize_t, which=Py_ssize_t, count=Py_ssize_t, index=Py_ssize_t,
         width=int64_t, room=int64_t, start=int64_t, target=int64_t, length=int64_t,
+        first=Py_ssize_t, last=Py_ssize_t, spare=int64_t, done=int64_t,
     )
     cpdef bint copy(
         self, const int64_t[::1] starts, const int64_t[::1] offsets, const int64_t[::1] targets,
-        uint8_t[::1] out,
+        uint8_t[::1] out, const uint8_t[::1] gap=*,
     ) except -1
+
+    @cython.locals(
+        piece=Piece, pieces=Py_ssize_t, which=Py_ssize_t, index=Py_ssize_t, start=int64_t,
+        stop=int64_t, seen=uint8_t,
+    )
+    cdef void _touch(
+        self, const int64_t[::1] starts, const int64_t[::1] offsets, Py_ssize_t first,
+        Py_ssize_t last,
+    ) except *
 
 cdef object _in_order(object array)
 
@@ -74,6 +85,9 @@ cdef class Rule:
     cdef int64_t limit, length, multiple, most_cells
     cdef bint tail, left, pads, keeps_nulls, masks, is_plain
     cdef object padding, null, dtype, bounds
+    cdef const uint8_t[::1] gap
+
+cdef Rule _AS_IT_IS
 
 @cython.final
 cdef class Gatherer:
@@ -91,7 +105,7 @@ cdef class Gatherer:
     @cython.locals(count=Py_ssize_t, index=Py_ssize_t, size=int64_t, target=int64_t)
     cdef tuple _place(self, int64_t longest, Rule rule, Chunks chunks)
 
-    cdef object _copied(self, Chunks chunks, tuple shape, object padding)
+    cdef object _copied(self, Chunks chunks, tuple shape, Rule rule)
 
     @cython.locals(cells=uint8_t[::1], memory=object, index=Py_ssize_t, target=int64_t, cell=int64_t)
     cdef object _mask(self, tuple shape)

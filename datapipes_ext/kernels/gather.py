@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 # The calls for a larger column cost little beside its copy, which threads can then share.
 _MOST_BYTES = 4 << 20
+_ZEROS = bytes(64)
 
 
 class Piece:
@@ -146,32 +147,70 @@ class Chunks:
         return Chunks, (self.arrays,)
 
     def copy(
-        self, starts: NDArray[Any], offsets: NDArray[Any], targets: NDArray[Any], out: Any
+        self,
+        starts: NDArray[Any],
+        offsets: NDArray[Any],
+        targets: NDArray[Any],
+        out: Any,
+        gap: Any = None,
     ) -> bool:
         """Copy run i from item ``starts[i]`` to item ``targets[i]`` of the bytes `out`.
 
         No run may span two pieces. Returns false at a bad run.
+
+        The end of a loop over a short run costs more than its copy, as no processor can predict
+        it. So if the targets rise and `out` is filled with the 64 bytes `gap`, runs are copied in
+        blocks of that size, and `gap` then covers what was too much.
         """
         count, width, pieces = len(starts), self.width, len(self.pieces)
-        if len(offsets) != count + 1 or len(targets) < count:
+        if len(offsets) != count + 1 or len(targets) < count or (gap is not None and len(gap) < 64):
             return False
-        room = len(out) // max(width, 1)
+        if not width:
+            return True
+        room = len(out) // width
         piece = self.pieces[0]
-        for index in range(count if width else 0):
-            start, target = starts[index], targets[index]
-            length = offsets[index + 1] - offsets[index]
-            if not (0 <= length <= room and 0 <= target <= room - length):
-                return False
-            if not 0 <= start <= self.count:
-                return False
-            if pieces > 1:
+        for first in range(0, count, 128):
+            last = min(first + 128, count)
+            self._touch(starts, offsets, first, last)
+            for index in range(first, last):
+                start, target = starts[index], targets[index]
+                length = offsets[index + 1] - offsets[index]
+                if not (0 <= length <= room and 0 <= target <= room - length):
+                    return False
+                if not 0 <= start <= self.count:
+                    return False
+                if pieces > 1:
+                    which = self.directory.find(start)
+                    piece = self.pieces[which]
+                    start -= self.directory.firsts[which]
+                start, target, length = start * width, target * width, length * width
+                spare = min(len(piece.data) - start, len(out) - target) - length
+                if spare < 0:
+                    return False
+                if gap is None or spare < 64 or length > 1024:
+                    _copy(piece.data, start, out, target, length)
+                    continue
+                done = 0
+                while not done or done < length:
+                    _copy(piece.data, start + done, out, target + done, 64)
+                    done += 64
+                _copy(gap, 0, out, target + length, 64)
+        return True
+
+    def _touch(self, starts: NDArray[Any], offsets: NDArray[Any], first: int, last: int) -> None:
+        """Read a few bytes of the blocks of each run, as `Runs._touch` reads offsets."""
+        piece, pieces, seen = self.pieces[0], len(self.pieces), 0
+        for index in range(first, last):
+            start = starts[index]
+            if pieces > 1 and 0 <= start <= self.count:
                 which = self.directory.find(start)
                 piece = self.pieces[which]
                 start -= self.directory.firsts[which]
-            if (start + length) * width > len(piece.data):
-                return False
-            _copy(piece.data, start * width, out, target * width, length * width)
-        return True
+            start *= self.width
+            stop = start + ((offsets[index + 1] - offsets[index]) * self.width | 63)
+            if 0 <= start <= stop < len(piece.data):
+                seen |= piece.data[start] | piece.data[(start + stop) >> 1] | piece.data[stop]
+        self.seen = seen
 
 
 def _in_order(array: NDArray[Any]) -> NDArray[Any]:
@@ -222,6 +261,10 @@ class Rule:
         self.bounds = bounds
         self.pads = padding is not None
         self.padding = padding if self.pads and any(padding.tobytes()) else None
+        self.gap = _ZEROS if self.padding is None else padding.tobytes() * 64
+
+
+_AS_IT_IS = Rule()
 
 
 class Gatherer:
@@ -255,9 +298,9 @@ class Gatherer:
             shape = self._place(longest, rule, chunks)
             if shape is None:
                 return None
-            values = self._copied(chunks, shape, rule.padding)
+            values = self._copied(chunks, shape, rule)
             if missing is not None:
-                nulls = self._copied(missing, shape, None)
+                nulls = self._copied(missing, shape, _AS_IT_IS)
             if rule.masks:
                 mask = self._mask(shape)
             if not rule.is_plain:
@@ -302,14 +345,15 @@ class Gatherer:
             return count, size
         return (self.cells,)
 
-    def _copied(self, chunks: Chunks, shape: tuple[int, ...], padding: Any) -> Any:
+    def _copied(self, chunks: Chunks, shape: tuple[int, ...], rule: Rule) -> Any:
         # Zeroed bytes need no view of another type, and each tensor gets a storage of its own.
         # Empty ones would all have one address, which torch.save refuses.
         memory = bytearray(max(self.cells * chunks.width, 1))
         values = ndarray(shape + chunks.dense, chunks.dtype, memory)
-        if padding is not None:
-            values.fill(padding)
-        return values if chunks.copy(self.starts, self.kept, self.targets, memory) else None
+        if rule.padding is not None:
+            values.fill(rule.padding)
+        is_copied = chunks.copy(self.starts, self.kept, self.targets, memory, rule.gap)
+        return values if is_copied else None
 
     def _mask(self, shape: tuple[int, ...]) -> NDArray[Any]:
         memory = bytearray(max(self.cells, 1))
@@ -338,7 +382,7 @@ class Gatherer:
             self.starts[index] = self.rows[index]
             self.targets[index] = self.kept[index] = index
         self.kept[count] = self.cells = count
-        return self._copied(chunks, (count,), None)
+        return self._copied(chunks, (count,), _AS_IT_IS)
 
 
 def gather_columns(rules: list[Rule], columns: list[Any], finish: Any) -> list[int]:

@@ -239,6 +239,26 @@ def test_chunks_are_copied_rightly_or_refused(gather, count, data):
 
 
 @both_gather
+@given(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 100), st.integers(0, 40)), max_size=5))
+def test_copying_in_blocks_leaves_the_gaps_filled(gather, runs):
+    source = np.arange(200, dtype=np.int16)
+    starts, lengths, gaps = (array([run[part] for run in runs]) for part in range(3))
+    targets = np.cumsum(gaps + lengths) - lengths
+    out, expected = np.full((2, sum(gaps + lengths) + 9), -7, np.int16)
+    arguments = (
+        starts,
+        np.cumsum([0, *lengths]),
+        targets,
+        out.view(np.uint8),
+        out[:1].tobytes() * 32,
+    )
+    assert gather.Chunks([source]).copy(*arguments)
+    for start, length, target in zip(starts, lengths, targets, strict=True):
+        expected[target : target + length] = source[start : start + length]
+    assert out.tolist() == expected.tolist()
+
+
+@both_gather
 @given(strategies.nested(st.integers(1, 9), 1), st.booleans(), st.booleans(), st.data())
 def test_one_call_pads_all_columns_as_the_reference_does(gather, lists, tail, left, data):
     lists = [[1], *lists]
