@@ -41,7 +41,7 @@ def pad_nested(data: Any, padding: PerField[Number] = 0, **options: Unpack[PadOp
     Args:
         data: a list of samples or a record of columns. A column is nested lists, tensors or
             arrays, an Arrow array, a pandas Series, a nested tensor or a `Ragged`.
-        padding: the value of the cells that are added.
+        padding: the value that is added to short rows.
         dtype: the dtype of the result. By default Python's ints give int64, its floats give
             torch's default float, and arrays keep their own.
         device: the device of the result. By default it is that of the input.

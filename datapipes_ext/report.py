@@ -28,7 +28,7 @@ from .tree import records
 _Packing = PlannedPacking | PooledPacking | WrappedPacking
 _PERCENTILES = (50, 90, 99, 100)
 _UNKNOWN_SHARE = (
-    "?: A plain tensor does not show which of its cells are padding. If it has been padded, report "
+    "?: A plain tensor does not show which values are padding. If it has been padded, report "
     "on the batches before that step."
 )
 
@@ -104,7 +104,7 @@ def _describe_packing(packing: _Packing) -> str:
 
 
 def padding_report(pipe: Iterable[Any], batches: int = 100) -> None:
-    """Print each field's dtype, length percentiles, share of real cells and largest batch.
+    """Print each field's dtype, length percentiles, share of real values and largest batch.
 
     >>> padding_report(as_datapipe([{"ids": [1] * n} for n in (1, 2, 3, 10)]).batch(2))
     field  dtype  p50  p90  p99  max  real   largest batch

@@ -29,7 +29,7 @@ class Padded(Container):
 
     Attributes:
         data: ``[rows, *ragged axes, *dense axes]``.
-        mask: ``[rows, *ragged axes]``, true on real cells.
+        mask: ``[rows, *ragged axes]``, false on padding.
     """
 
     __slots__ = ("_axes", "_offsets", "_padding", "_side", "data", "mask")

@@ -32,7 +32,7 @@ class BatchPlanner(Sampler[list[int]]):
     Args:
         source: a `Table`, a map-style dataset or a sequence.
         batch_size: the most rows in a batch.
-        max_cells: the most cells in a batch once it is padded, over the fields of `by`, or by
+        max_cells: the most values in a batch once it is padded, over the fields of `by`, or by
             default over all ragged fields. A larger row gets a batch of its own.
         by: groups rows of like size. It is a column name or a list of them, a function from a
             row to its size or shape, or an array of those. Unless it is an array or names
