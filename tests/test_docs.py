@@ -46,7 +46,8 @@ def test_links(page):
         assert path.exists(), target
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in [title.lower().replace(" ", "-") for title in titles]
+            anchors = [title.lower().replace(" ", "-") for title in titles]
+            assert anchor in anchors or anchors.count(anchor.removesuffix("-1")) > 1
 
 
 def test_the_reference_is_made_from_todays_docstrings():
@@ -59,3 +60,9 @@ def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     pages = (ROOT / "docs").glob("*.md")
     assert [page.name for page in pages if f"(docs/{page.name}" not in readme] == []
+
+
+def test_the_index_of_recipes_lists_every_page():
+    index = (ROOT / "docs/recipes.md").read_text()
+    pages = (ROOT / "docs/recipes").glob("*.md")
+    assert [page.name for page in pages if f"(recipes/{page.name})" not in index] == []

@@ -58,6 +58,8 @@ def test_into_keeps_the_other_fields():
         ({"a": [1]}, ["b"], 'keys names "b"'),
         ([[1]], ["a"], "a batch of records"),
         ({"a": ["x"]}, ["a"], '"a" must hold int ids.* encode'),
+        ({"a": None}, ["a"], "for each row, got None"),
+        ({"a": 5}, ["a"], "for each row, got int 5"),
         ({"a": [[1.5]]}, ["a"], "must hold int ids"),
         (dx.Table.from_rows([{"a": 1.5}]).__getitems__([0]), ["a"], "must hold int ids"),
         ({"a": [[[1]]]}, ["a"], "lists of lists"),

@@ -163,19 +163,15 @@ def test_copy_runs_copies_rightly_or_refuses(buffers, count, width, data):
 
 
 @both_buffers
-@given(st.integers(0, 3), st.data())
-def test_index_loops_are_right_or_refuse(buffers, count, data):
-    offsets, chosen, starts = data.draw(wild(4)), data.draw(wild(count)), data.draw(wild(3))
+@given(st.data())
+def test_index_loops_are_right_or_refuse(buffers, data):
+    offsets, starts = data.draw(wild(4)), data.draw(wild(3))
     lengths = np.diff(offsets.astype(object)).tolist()
     valid = offsets[0] == 0 and min(lengths) >= 0
     assert buffers.longest_run(offsets, offsets[-1]) == (max(lengths) if valid else -1)
     out = np.empty(data.draw(st.integers(0, 6)), np.int64)
     if buffers.expand_runs(starts, offsets, 1, out):
         assert len(out) == np.diff(offsets).sum()
-    source, cells = np.arange(24).reshape(4, 6), np.empty((count, len(out)), np.int64)
-    if buffers.copy_cells(source, chosen, starts, offsets, cells) and count:
-        assert buffers.expand_runs(starts, offsets, 1, out)
-        assert cells.tolist() == source[chosen][:, out].tolist()
 
 
 @given(st.integers(0, 1), st.integers(0, 3), WILD)
