@@ -169,8 +169,9 @@ class Wrapping(FittedPacking):
         return packed.offsets, packed.order, *packed.pieces
 
     def arrange(self, pass_: Pass, shape: Mapping[str, int]) -> Index:
-        source, plan = self.source.index(pass_), self.plan(pass_._replace(folder=None), shape)
-        rows, pieces = len(plan[0]) - 1, Pieces(*plan[2:])
+        seeds = (self.packing.seed, pass_.seed, pass_.number) if self.shuffles else None
+        plan = self._plans.get(seeds, functools.partial(self.lay_out, seeds), None)
+        source, rows, pieces = self.source.index(pass_), len(plan[0]) - 1, Pieces(*plan[2:])
         return FittedRows(self.packing, source, rows, self.documents, pieces, lambda: plan)
 
 
