@@ -124,7 +124,8 @@ class Workers:
     def _open(self, start: Start) -> Any:
         """The iterator of workers that have been told `start`. It keeps the old ones if it can."""
         orders = _at(start, 0, 0), os.getpid()
-        is_same = self._orders == orders and self._stop.alive
+        # A dataset's state may hold arrays, so restart points are not compared.
+        is_same = start.restart is None and self._orders == orders and self._stop.alive
         if not (is_same and compat.workers_are_alive(self._batches)):
             if self._stop is not None:
                 self._stop()

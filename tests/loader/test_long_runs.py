@@ -274,3 +274,32 @@ def test_a_trillion_rows_start_and_resume_at_once():
     assert next(iter(loader)) == loader.rows_at(10**12)[0] and int(loader.passes[0]) == 8
     with as_rank(1, 3):
         assert len(next(iter(resumed(pipe, loader.state_dict())))) == 8
+
+
+@pytest.mark.parametrize(("batches", "sizes"), [(9, {32, 64}), (1, {8}), (2, {16})])
+def test_evening_halves_many_batches_rather_than_one_many_times(batches, sizes):
+    found = set()
+    for rank in range(8):
+        with as_rank(rank, 8):
+            found.update(map(len, dx.Loader(dx.as_datapipe(range(64 * batches)).batch(64))))
+    assert found == sizes
+
+
+def test_passes_count_only_the_steps_within_a_limit():
+    batches = dx.as_datapipe(range(10)).shuffle().batch(2)
+    for pipe, passes in [(batches.header(1), 0.4), (batches.cycle().header(12), 4.8)]:
+        loader = dx.Loader(pipe)
+        list(loader), list(loader)
+        assert loader.passes == {0: passes}
+
+
+def test_a_mix_with_a_stream_that_leaves_rows_out_warns_in_the_second_epoch(recwarn):
+    large = dx.as_datapipe(range(20))
+    fixed, shuffled = (
+        dx.Loader(dx.mix([source, Stream([0, 1])], [1, 1], stop="first"))
+        for source in (large, large.shuffle())
+    )
+    list(fixed), list(shuffled), list(shuffled)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="later rows of source 0 are never read"):
+        list(fixed)

@@ -70,13 +70,15 @@ class Ranges:
         )
 
     def count_below(self, number: int) -> int:
-        return self.within(0, number).size
+        begun = bisect.bisect_left(self.pairs, [number])
+        return begun and capped(self._before[begun] - max(self.pairs[begun - 1][1] - number, 0))
 
     def within(self, start: int, stop: int) -> "Ranges":
         """The numbers from `start` to `stop`, counted from `start`."""
-        return Ranges((max(a, start) - start, min(b, capped(stop)) - start) for a, b in self.pairs)
+        first, last = (bisect.bisect_left(self.pairs, [bound]) for bound in (start, stop))
+        near = self.pairs[max(first - 1, 0) : last]
+        return Ranges((max(a, start) - start, min(b, capped(stop)) - start) for a, b in near)
 
     def without(self, numbers: Iterable[int]) -> "Ranges":
-        edges = [-1, *sorted(numbers), ENDLESS]
-        gaps = list(itertools.pairwise(edges))
-        return Ranges((max(a, gap + 1), min(b, end)) for a, b in self.pairs for gap, end in gaps)
+        gaps = ((a + 1, b) for a, b in itertools.pairwise([-1, *sorted(numbers), ENDLESS]))
+        return Ranges((gap + a, gap + b) for gap, end in gaps for a, b in self.within(gap, end))

@@ -174,12 +174,12 @@ class Schedule:
     def _even_out(self) -> None:
         size = self.index.size
         for slot in range(size, self._slots):
-            # A reader's own last item comes first, since it may be slow to reach any other.
-            own = slot - self._stretched * self._group
+            # A reader halves its own last item, since it may be slow to reach any other. If there
+            # are fewer items than readers, all are halved once before any is halved again.
+            doubled = size << (slot // size).bit_length() - 1
+            own = slot - min(max(self._stretched, self.ranks) * self._group, doubled)
             latest, earliest = range(slot)[::-1], range(slot - _MOST_LOOKED_AT)
-            donors = itertools.chain(
-                [own] * (own >= 0), latest[:_MOST_LOOKED_AT], earliest[:_MOST_LOOKED_AT]
-            )
+            donors = itertools.chain([own], latest[:_MOST_LOOKED_AT], earliest[:_MOST_LOOKED_AT])
             donor = next((at for at in donors if self.index.width(*self._piece(at)) > 1), None)
             if donor is None:
                 self._repeated = set(range(slot, self._slots))

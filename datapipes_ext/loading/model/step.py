@@ -73,7 +73,7 @@ class Reader(NamedTuple):
     pass_: Pass
     shard: Shard
     clock: Clock
-    first_rows: dict[str, Any] | None = None  # gets digests of how each iterable begins its pass
+    first_rows: dict[Any, Any] | None = None  # gets digests of how each iterable begins its pass
 
     @classmethod
     def alone(cls, step: "Step") -> "Reader":

@@ -23,6 +23,7 @@ class IndexedRun(Run):
         last = self.source
         self._groups = last if type(last) is Batch and last.source.batched else None
         self._items = last if self._groups is None else last.source
+        self._group = 1 if self._groups is None else self._groups.batch_size
 
     @functools.cached_property
     def _index(self) -> Index:
@@ -30,7 +31,7 @@ class IndexedRun(Run):
 
     @functools.cached_property
     def _schedule(self) -> Schedule:
-        group = 1 if self._groups is None else self._groups.batch_size
+        group = self._group
         drop = group if self.source.drop_last else 1 if self._items.drop_last else None
         stretches = self.source.has("is_slow")
         return Schedule(
@@ -70,8 +71,10 @@ class IndexedRun(Run):
     def passes(self, position: int) -> collections.Counter[Any]:
         """How many passes over each source the earlier epochs and this one have used."""
         whole = self._items.index(self.pass_)
-        epochs = 1 if whole.size == ENDLESS else self.pass_.number + 1
-        each = whole.passes(Subset.between(0, whole.size))
-        used = collections.Counter({source: epochs * count for source, count in each.items()})
+        most = ENDLESS if self.limit is None else self.limit * self.shard.ranks * self._group
+        in_epoch = min(whole.size, most)
+        each = whole.passes(Subset.between(0, 0 if in_epoch == ENDLESS else in_epoch))
+        used = whole.passes(Subset.between(0, whole.size))
+        used.update({source: self.pass_.number * count for source, count in each.items()})
         used.subtract(self._index.passes(self._owed(position)))
         return used

@@ -19,6 +19,9 @@ from .streams import StreamRun
 
 T = TypeVar("T")
 FORMAT = 3
+# torch.distributed.checkpoint loads only the keys that a fresh state has, at every depth, and takes
+# each from any rank. It does not look into a tuple, so one holds the entries whose keys vary.
+_DETAILS = "pipeline", "frozen", "start", "left", "restart", "cut_short"
 
 
 def check_even(even: Any) -> bool | None:
@@ -146,8 +149,9 @@ class Progress:
 
     def state(self, readers: Start, *, behind: int = 0) -> dict[str, Any]:
         """The position, or that of one step earlier, in plain values."""
-        state = self._state(self.current(readers), behind)
-        return copy.deepcopy(state | ({"cut_short": self._cut_short} if self._cut_short else {}))
+        state = self._state(self.current(readers), behind) | {"cut_short": self._cut_short}
+        details = {key: state.pop(key) for key in _DETAILS if key in state}
+        return state | {"details": (copy.deepcopy(details),)}
 
     def _state(self, run: Run, behind: int = 0) -> dict[str, Any]:
         start, position = run.start, max(run.position - behind, run.start.position)
@@ -168,8 +172,11 @@ class Progress:
         if not isinstance(state, Mapping):
             raise TypeError(f"Expected the dict that state_dict() gives, got {describe(state)}.")
         saved = copy.deepcopy(dict(state))
-        if saved.get("version") != FORMAT:
-            blank = Progress(self.step).state(readers)
+        if saved.get("version") == FORMAT:
+            saved |= saved.pop("details")[0]
+        else:
+            fresh = Progress(self.step)
+            blank = fresh._state(fresh.current(readers))
             saved = blank | migration.upgrade(saved, self.step, by_loader=readers.pass_.is_seeded)
         ended, limit = saved.pop("cut_short", None), self._head.limit
         if ended and (limit is None or limit > ended["steps_before"] + ended["position"]):

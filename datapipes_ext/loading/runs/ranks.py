@@ -7,6 +7,7 @@ store, and each reads those of the next rank. That needs no collective, so nobod
 
 import collections
 import json
+import sys
 from collections.abc import Generator, Iterator
 from typing import Any, TypeAlias, TypeVar
 
@@ -86,6 +87,7 @@ def checked(batches: Iterator[T], run: Run, distributed: Distributed) -> Iterato
 
 
 def _checked(batches: Iterator[T], notes: "_Notes") -> Generator[T, None, None]:
+    is_exiting = sys.is_finalizing  # by then this module's names may be gone
     try:
         notes.begin()
         for steps, batch in enumerate(batches, 1):
@@ -97,9 +99,10 @@ def _checked(batches: Iterator[T], notes: "_Notes") -> Generator[T, None, None]:
             del batch
         notes.pass_second_step()
     finally:
-        notes.end()
-        if isinstance(batches, Generator):
-            batches.close()
+        if not is_exiting():
+            notes.end()
+            if isinstance(batches, Generator):
+                batches.close()
 
 
 class _Notes:

@@ -17,6 +17,7 @@ from ..sources.fingerprints import begin_alike
 from ..sources.iterables import Iterable as IterableSource
 from ..sources.torch_graphs import TorchGraph
 from ..steps.batches import Batch, EvenBatches
+from ..steps.headers import ran_dry
 from ..steps.maps import Map, Move
 from ..steps.planned import Bucket
 from .run import Delivery, Run, Start
@@ -117,12 +118,14 @@ class StreamRun(Run):
     def _noted(self, items: Iterator[Any], reader: Reader, position: Position) -> Iterator[Any]:
         assert self._notes is not None
         saved = self._saved["first_rows"]
-        known: dict[str, Any] = {}
+        known: dict[Any, Any] = {}
+        numbers = {step.token: number for number, step in enumerate(self._stream.sources())}
         for item in items:
             grown = None
             if reader.first_rows and reader.first_rows != known:
-                grown = known = reader.first_rows.copy()
-                if not all(begin_alike(saved[key], known[key]) for key in saved.keys() & known):
+                known = reader.first_rows.copy()
+                grown = {f"{numbers[token]} {salt}": own for (token, salt), own in known.items()}
+                if not all(begin_alike(saved[key], grown[key]) for key in saved.keys() & grown):
                     raise ValueError(_OTHER_ROWS)
             point = restart_point(position) if self._has_points else None
             self._notes.append((reader.shard.worker, point, grown))
@@ -134,10 +137,8 @@ class StreamRun(Run):
         notes = self._notes = collections.deque()
         with contextlib.closing(self.read(worker)) as batches:
             if worker < self._saved["next"]:
-                yield (
-                    None,
-                    None,
-                )  # workers are asked from the first on, and it is not this one's turn
+                # Workers are asked from the first on, and it is not this one's turn.
+                yield None, None
             for batch in batches:
                 yield batch, notes.popleft()
                 del batch
@@ -149,13 +150,15 @@ class StreamRun(Run):
         # Notes take time, and are needed only if the steps are ahead of the batches handed out.
         has_given = self._saved["workers"][0]["given"] == self.position
         if has_given and not any(isinstance(step, Move) for step in self._maps):
-            batches = self.read(0)
-            return (
-                batches
-                if self.limit is None
-                else itertools.islice(batches, max(self.most - self.position, 0))
-            )
+            return self._unrecorded(self.read(0))
         return self._recorded(self.deliver(0))
+
+    def _unrecorded(self, batches: Iterator[Any]) -> Iterator[Any]:
+        try:
+            yield from itertools.islice(batches, max(self.most - self.position, 0))
+        except (Exception, KeyboardInterrupt):
+            self._has_points = False  # the steps are past a batch that was never handed out
+            raise
 
     def _recorded(self, deliveries: Generator[Delivery, None, None]) -> Iterator[Any]:
         with contextlib.closing(deliveries):
@@ -178,12 +181,8 @@ class StreamRun(Run):
             steps += 1
             yield delivery
             del delivery
-        if self.source.endless and steps < self.most and self.shard.ranks > 1:
-            raise RuntimeError(
-                f"This pipe has no end, but rank {self.shard.rank} finds nothing to read after "
-                f"{steps} steps, so the other ranks would wait for it for ever. Give every "
-                "rank a share of the data, and see that a filter leaves some of it."
-            )
+        if self.source.endless and steps < self.most and (steps or self.shard.ranks > 1):
+            raise ran_dry(f"rank {self.shard.rank}", steps)
 
     def record(self, note: Any) -> None:
         (worker, point, first_rows), self._before = note, self.restart
@@ -207,7 +206,7 @@ _OTHER_ROWS = (
     "A wrapped iterable now begins this epoch with other rows than when the state was saved, so "
     "replaying it would repeat and lose rows. Let its order follow from a set_epoch method, or "
     "from the global generators. If only a random transform differs, set "
-    'state["restart"]["first_rows"] to {}.'
+    'state["details"][0]["restart"]["first_rows"] to {}.'
 )
 
 
@@ -234,6 +233,7 @@ def _evened(step: Step, reader: Reader) -> Step:
         return step if source.endless or share.schedule(reader).repeats else share
     if isinstance(step, Batch | Bucket):
         return EvenBatches(step)
-    if (step.keeps_items and not step.endless) or isinstance(step, Map | TorchGraph):
+    is_plain_graph = isinstance(step, TorchGraph) and not step.zips
+    if (step.keeps_items and not step.endless) or isinstance(step, Map) or is_plain_graph:
         return step.with_inputs(*(_evened(each, reader) for each in step.inputs))
     return step

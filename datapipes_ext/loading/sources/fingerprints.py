@@ -38,7 +38,7 @@ def digest(value: Any) -> str:
 
 
 def noting_first(
-    rows: Iterator[Any], notes: dict[str, Any], key: str, number: int
+    rows: Iterator[Any], notes: dict[Any, Any], key: Any, number: int
 ) -> Iterator[Any]:
     """The first few `rows` of a pass. Its entry gets, for each field, the digests of all so far."""
     known: list[str] = []

@@ -2,6 +2,7 @@
 
 import collections.abc
 import contextlib
+import copy
 import functools
 import importlib
 import inspect
@@ -74,7 +75,7 @@ class Iterable(Step):
             return
         data, saved = self._share(reader.shard), position.get("state")
         if saved is not None:
-            data.load_state_dict(saved)
+            data.load_state_dict(copy.deepcopy(saved))
         if reader.pass_.is_seeded and not self.shards:
             # A source that shuffles itself as it starts must do so alike for all, and on resuming.
             seed = self.opening_seed(reader)
@@ -84,9 +85,12 @@ class Iterable(Step):
             rows = self._open(data, saved is None)
         if saved is not None and compat.is_hugging_face_stream(data):
             data.load_state_dict({})  # or it would start there whenever this epoch is read again
-        position.update({"state": data.state_dict} if self.has_state else {"holds": True})
+        if self.has_state:  # which may be the very dict that it goes on changing
+            position["state"] = lambda: copy.deepcopy(data.state_dict())
+        else:
+            position["holds"] = True
         if reader.first_rows is not None and saved is None:
-            key, number = str(reader.pass_.salts[self.token]), reader.pass_.number
+            key, number = (self.token, reader.pass_.salts[self.token]), reader.pass_.number
             yield from fingerprints.noting_first(rows, reader.first_rows, key, number)
         yield from rows
         position.clear()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterDataPipe, get_worker_info
-from torch.utils.data.datapipes.iter import IterableWrapper, ShardingFilter
+from torch.utils.data.datapipes.iter import IterableWrapper, ShardingFilter, Zipper
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 from torch.utils.data.graph import traverse_dps
 
@@ -55,6 +55,7 @@ class TorchGraph(Step):
         self.indexed, self.endless, self.shards = False, False, _is_sharded(graph)
         self.sharders = [node for node in self.theirs if _shards_itself(node.pipe)]
         self.shufflers = [node for node in self.theirs if hasattr(type(node.pipe), "set_seed")]
+        self.zips = any(isinstance(node.pipe, Zipper) for node in self.theirs)
         self.asks_for_shard = bool(self.sharders)
         self.shuffles = self.takes_seed = bool(self.shufflers)
         pipes = (node.pipe for node in self.theirs)

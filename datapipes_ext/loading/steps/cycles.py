@@ -211,7 +211,7 @@ def _stream_pass(source: Step, reader: Reader, position: Position) -> Iterator[A
 
 def until_empty(passes: Iterator[Iterator[Any]], reader: Reader) -> Iterator[Any]:
     """The items of all passes, until so many have had none for this reader that none ever will."""
-    patience, empty = 20 * (reader.shard.total - 1) + 2, 0
+    patience, empty = 20 * reader.shard.total, 0
     for items in passes:
         first = next(items, _END)
         empty = empty + 1 if first is _END else 0

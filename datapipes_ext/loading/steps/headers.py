@@ -34,6 +34,9 @@ class Header(Order):
         items = itertools.islice(items, self._share(reader) - done)
         for position["items"], item in enumerate(items, done + 1):
             yield item
+        given = position.get("items", 0)
+        if self.source.endless and given < self._share(reader) and self.stream_size(reader) != 0:
+            raise ran_dry(f"worker {reader.shard.worker} of rank {reader.shard.rank}", given)
 
     def stream_size(self, reader: Reader) -> int | None:
         count = self.source.count(reader)
@@ -41,6 +44,13 @@ class Header(Order):
 
     def arguments(self) -> str:
         return str(self.limit)
+
+
+def ran_dry(reader: str, given: int) -> RuntimeError:
+    return RuntimeError(
+        f"This pipe has no end, but {reader} finds nothing to read after {given} items. Give every "
+        "worker and rank a share of the data in each pass, and see that a filter leaves some of it."
+    )
 
 
 class First(Choice):

@@ -15,7 +15,7 @@ from ..sources.datasets import is_position, within
 from ..sources.torch_graphs import TorchGraph
 from .batches import Batch
 from .cycles import Cycle
-from .filters import ShardingFilter
+from .filters import ShardingFilter, Unbatch
 from .headers import Header
 from .maps import Map
 from .shuffles import Shuffle
@@ -118,17 +118,20 @@ def _with_zipped_columns(step: Step, shared: Mapping[Any, CurrentRows]) -> Step 
 
 def _refuse_other_orders(sides: Sequence[Step]) -> None:
     """One seed gives tables of one size one order, but the order of Parquet follows its layout."""
-    found: dict[tuple[int, int], Step] = {}
+    found: dict[Any, tuple[Step, Any]] = {}
+    # Batches of two sizes pair no rows, unless they are taken apart.
+    unbatches = any(isinstance(step, Unbatch) for side in sides for step in side.walk())
     for step in (step for side in sides for step in side.sources()):
         if step.is_slow and step.shuffles:
-            own = step.options()
-            other = found.setdefault((own["seed"], own["rows"]), step)
-            if other.options()["layout"] != own["layout"]:
+            own, shape = step.options(), step.shape(Pass())  # type: ignore[attr-defined]
+            kind = own["seed"], own["rows"], unbatches or shape["batch_size"]
+            other, layout = found.setdefault(kind, (step, (own["layout"], shape)))
+            if layout != (own["layout"], shape):
                 raise ValueError(
-                    f"{other!r} and {step!r} have as many rows and one seed, but their row groups "
-                    "or the sizes of their rows differ, so zip would pair rows that do not belong "
-                    "together. Put the columns in the same files, or zip them unshuffled. If the "
-                    "rows are not meant to match, give each its own seed."
+                    f"{other!r} and {step!r} have as many rows and one seed, but their row groups, "
+                    "the sizes of their rows or their options differ, so zip would pair rows that "
+                    "do not belong together. Put the columns in the same files, or zip them "
+                    "unshuffled. If the rows are not meant to match, give each its own seed."
                 )
 
 
@@ -154,8 +157,10 @@ def _keeps_order(side: Step) -> bool:
 
 def _regrouping(step: Step) -> tuple[Any, ...]:
     """The steps after the sharding that make a reader's items depend on the number of readers."""
-    if step.indexed or isinstance(step, ShardingFilter | Share | TorchGraph):
+    if step.indexed or isinstance(step, ShardingFilter | Share):
         return ()
+    if isinstance(step, TorchGraph):  # Parquet is shared out in stretches, and not in turns
+        return (step.token,) * step.has("is_slow")
     if isinstance(step, Map | Zip | Column):
         return tuple(dict.fromkeys(each for side in step.inputs for each in _regrouping(side)))
     return (*_regrouping(step.source), step.batch_size) if type(step) is Batch else (step.token,)

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -146,6 +147,7 @@ class Mix(Step):
                 position[f"ended{number}"] = True
                 if not self.endless and (not owing or (self.stop == "first" and self.weights)):
                     position |= {f"ended{other}": True for other in owing}
+                    self._warn_of_unread(owing, reader)
                     return
             if item is _END and (self.weights or self.endless):
                 item = next(later_passes, _END)
@@ -155,6 +157,16 @@ class Mix(Step):
                 columns.check(self.names[number], item)
                 position["turns"] = turn
                 yield item
+
+    def _warn_of_unread(self, unfinished: set[int], reader: Reader) -> None:
+        fixed = [self.names[n] for n in sorted(unfinished) if not self.inputs[n].has("shuffles")]
+        if fixed and reader.pass_.number:
+            warnings.warn(
+                'A mix with a stream begins every source anew in each epoch. With stop="first", '
+                f"any later rows of source {quote(fixed[0])} are never read, unless it shuffles "
+                'itself. Shuffle it, or pass stop="never" and end the pipe with a header.',
+                stacklevel=2,
+            )
 
     def _passes(
         self, number: int, reader: Reader, position: Position
