@@ -226,7 +226,8 @@ class Buckets(Encoder):
     >>> encode([9.99, 10, 250, float("nan"), None], Buckets([10, 100]))
     tensor([1, 2, 3, 0, 0])
 
-    Numbers are compared exactly, whatever their dtype. NaN is null, and gets 0.
+    A fraction reaches an edge if it does once both are rounded to float32, so 0.7 gets one id from
+    a float32 column and from Python. Whole numbers are compared exactly. NaN is null, and gets 0.
 
     Args:
         edges: numbers in rising order.
@@ -246,16 +247,19 @@ class Buckets(Encoder):
                 raise ValueError(
                     f"edges must be sorted, but edges[{at + 1}] is {high} and edges[{at}] is {low}."
                 )
+        distinct = itertools.pairwise([-math.inf, *dict.fromkeys(self._edges)])
+        starts = {edge: _bucket_start(edge, earlier) for earlier, edge in distinct}
+        self._starts = [starts[edge] for edge in self._edges]
         # Rounding an int to float64 cannot carry it over an edge that is nearer to zero than this.
         fits = all(abs(edge) < 2**53 or abs(edge) == math.inf for edge in self._edges)
-        self._floats = np.array(self._edges, np.float64) if fits else None
+        self._floats = np.array(self._starts, np.float64) if fits else None
 
     def _write_objects(self, values: list[Any], out: Array) -> int:
         for at, value in enumerate(values):
             if value is None:
                 out[at] = 0
             elif isinstance(value, (int, float, Decimal)):
-                out[at] = 1 + bisect.bisect_right(self._edges, value) if value == value else 0
+                out[at] = 1 + bisect.bisect_right(self._starts, value) if value == value else 0
             else:
                 return at
         return len(values)
@@ -278,6 +282,16 @@ class Buckets(Encoder):
 
     def __repr__(self) -> str:
         return f"Buckets({reprlib.repr(list(self._edges))})"
+
+
+def _bucket_start(edge: float, earlier: float) -> float:
+    """The least number with the float32 of `edge`, unless an int or an edge lies in between."""
+    if not abs(edge) < 2**24:
+        return edge
+    rounded = np.float32(edge)
+    start = (float(rounded) + float(np.nextafter(rounded, np.float32(-np.inf)))) / 2
+    start = start if np.float32(start) == rounded else math.nextafter(start, math.inf)
+    return edge if math.ceil(start) < edge or start <= earlier else start
 
 
 allow_saving(Hash)

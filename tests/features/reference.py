@@ -1,5 +1,8 @@
 """What the encoders are documented to do, in plain Python."""
 
+import math
+
+import numpy as np
 from farmhash import fingerprint64
 
 
@@ -18,7 +21,15 @@ def looked_up(words, unknown=1):
 
 
 def bucketed(edges):
-    return lambda number: 0 if number != number else 1 + sum(edge <= number for edge in edges)
+    def reaches(number, edge):
+        if number >= edge or not abs(edge) < 2**24 or not abs(number) < 2**25:
+            return number >= edge
+        alike = np.float32(edge).__eq__
+        is_exact = any(x < edge and alike(np.float32(x)) for x in [math.ceil(edge) - 1, *near])
+        return bool(alike(np.float32(number))) and not is_exact
+
+    near = [edge for edge in edges if abs(edge) < 2**25]
+    return lambda number: 0 if number != number else 1 + sum(reaches(number, e) for e in edges)
 
 
 def encoded(rows, depth, id_of):

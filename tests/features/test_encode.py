@@ -140,9 +140,9 @@ def test_other_forms_of_a_column(column, rows):
     assert ids.tolist() == reference.encoded(rows, ids.ndim - 1, hashed)
 
 
-def test_buckets_take_any_number_exactly():
+def test_buckets_take_any_kind_of_number():
     buckets = dx.Buckets(torch.tensor([0.5, 0.5, math.inf]))
-    assert dx.encode([0.5 - 1e-12, Decimal("0.5"), True, math.inf], buckets).tolist() == [
+    assert dx.encode([0.5 - 1e-7, Decimal("0.5"), True, math.inf], buckets).tolist() == [
         1,
         3,
         3,
@@ -150,6 +150,22 @@ def test_buckets_take_any_number_exactly():
     ]
     halves = torch.tensor([0.25, math.nan], dtype=torch.bfloat16, requires_grad=True)
     assert dx.encode(halves, buckets).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_a_request_gets_the_buckets_of_a_float32_column(dtype):
+    prices = [cents / 100 for cents in range(-300, 300)]
+    encoders = {"p": dx.Buckets(np.array(prices, dtype).repeat(2))}
+    rows = [{"p": price} for price in prices]
+    for batch in (rows, dx.Table.from_rows(rows)[:], {"p": np.array(prices)}):
+        assert dx.encode(batch, encoders)["p"].tolist() == list(range(3, 1202, 2))
+
+
+def test_buckets_keep_apart_whole_numbers_and_edges_that_float32_does_not():
+    buckets = dx.Buckets([1e-60, 0.3, 0.3 + 1e-12, 5 + 1e-9, 1_700_000_000])
+    numbers = [0, 0.3, 0.3 + 1e-12, 5, 1_699_999_999.5, 1_700_000_000]
+    for column in (numbers, np.array(numbers)):
+        assert dx.encode(column, buckets).tolist() == [1, 3, 4, 4, 5, 6]
 
 
 def test_the_other_fields_and_the_type_of_record_are_as_pack_nested_gives_them():
