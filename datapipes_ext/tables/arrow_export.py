@@ -14,13 +14,9 @@ from ..containers.ragged import Ragged
 from ..errors import describe
 from ..tree import records
 from .columns.numbers import NumberColumn
-from .columns.objects import ObjectColumn
+from .columns.objects import ObjectColumn, map_type
 from .columns.stored import Path
 from .columns.storing import store_given
-
-
-def speaks_arrow(data: Any) -> bool:
-    return hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__")
 
 
 def frame_as_arrow(data: Any) -> pa.Table | None:
@@ -30,7 +26,8 @@ def frame_as_arrow(data: Any) -> pa.Table | None:
         return pa.Table.from_pandas(data, preserve_index=any(data.index.names))
     if isinstance(data, pa.Table):
         return data
-    return pa.table(data) if speaks_arrow(data) else None
+    speaks_arrow = hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__")
+    return pa.table(data) if speaks_arrow else None
 
 
 def read_by_arrow(values: Any) -> pa.ChunkedArray | None:
@@ -38,9 +35,29 @@ def read_by_arrow(values: Any) -> pa.ChunkedArray | None:
     if isinstance(values, Ragged | Tensor | Records | Mapping | str | bytes):
         return None
     try:
-        return pa.table({"": values}).column(0)
+        column = pa.table({"": values}).column(0)
     except (pa.ArrowException, TypeError, OverflowError):
         return None
+    return _with_nanoseconds(column, values)
+
+
+def _with_nanoseconds(column: pa.ChunkedArray, values: Any) -> pa.ChunkedArray:
+    """pyarrow reads pandas' times as it does Python's, to the microsecond, unless given a type."""
+    if "[us" not in str(column.type) or not _has_nanoseconds(values):
+        return column
+
+    def finer(kind: Any) -> pa.DataType:
+        if isinstance(kind, pa.TimestampType):
+            return pa.timestamp("ns", kind.tz)
+        return pa.duration("ns") if isinstance(kind, pa.DurationType) else kind
+
+    return pa.chunked_array([pa.array(values, map_type(finer, column.type))])
+
+
+def _has_nanoseconds(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(_has_nanoseconds, value.values() if isinstance(value, dict) else value))
+    return getattr(value, "unit", None) == "ns"
 
 
 def batch_as_arrow(batch: Any) -> pa.Table:
@@ -78,4 +95,5 @@ def stored_as_arrow(column: Any, rows: Array) -> pa.Array:
         return (numbers if isinstance(numbers, Ragged) else Ragged(numbers, ())).to_arrow()
     if isinstance(column, ObjectColumn) and len(column.kinds) == 1 and column.kinds[0] is not None:
         return column.to_arrow(entries)
-    return pa.array(column.take(entries))
+    values = column.take(entries)
+    return _with_nanoseconds(pa.chunked_array([pa.array(values)]), values).combine_chunks()

@@ -394,3 +394,15 @@ def test_list_views_of_text_keep_their_items():
     words = [["a", "b"], None, [], ["c", "d"]]
     column = pa.array(words, pa.list_view(pa.string_view()))
     assert dx.Table.from_arrow({"x": column})["x"] == words
+
+
+def test_a_duckdb_relation_is_written(tmp_path):
+    relation = pytest.importorskip("duckdb").sql("select range as x from range(3)")
+    assert dx.Table.write(relation, tmp_path / "a.arrow")["x"].tolist() == [0, 1, 2]
+
+
+def test_nanoseconds_survive_batches_of_python_objects(tmp_path):
+    times = pa.array([[1001], []], pa.list_(pa.timestamp("ns", "UTC")))
+    table = dx.Table.from_arrow({"at": times, "gap": pa.array([None, 1], pa.duration("ns"))})
+    for data in (table.sample_batches(1), table[:], dx.Table.from_rows(table)):
+        assert dx.Table.write(data, tmp_path / "a.arrow")[:] == table[:]

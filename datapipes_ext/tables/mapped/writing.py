@@ -33,7 +33,7 @@ def write(data: Any, path: str | os.PathLike[str]) -> str:
     if os.path.isdir(path):
         raise IsADirectoryError(f"Table.write makes one file, and {path} is a folder.")
     batches, rows = _batches_of(data)
-    total, unit = (_length(data), " batches") if rows is None else (rows, " rows")
+    total, unit = (_length(batches), " batches") if rows is None else (rows, " rows")
     name = os.path.basename(path)
     with _replacing(path) as file, tqdm(desc=name, total=total, unit=unit, disable=None) as bar:
         writer = _Writer(file)
@@ -60,14 +60,14 @@ def _batches_of(data: Any) -> tuple[Iterable[Any], int | None]:
     if (store := store_of(data)) is not None:
         return _batches_in(store), len(store)
     if isinstance(data, getattr(sys.modules.get("pandas"), "DataFrame", ())):
-        return [data], _length(data)  # its stream would have its index as a column
+        return [data], None  # its stream would have its index as a column
     if isinstance(data, ds.Dataset):
         data = data.scanner(batch_readahead=2, fragment_readahead=1)
     if isinstance(data, ds.Scanner):
         data = data.to_reader()
     if hasattr(data, "__arrow_c_stream__"):
-        reader = pa.RecordBatchReader.from_stream(data)
-        return _with_schema(reader), _length(data)
+        # Not its `len`, which would run the query of a DuckDB relation once more.
+        return _with_schema(pa.RecordBatchReader.from_stream(data)), None
     if getattr(data, "_evens_ranks", False):
         raise ValueError(
             "This Loader gives this rank only its share of the rows. To write them all on one "
