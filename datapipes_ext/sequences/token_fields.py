@@ -160,8 +160,8 @@ class TokenFields:
 
     def whole(self, name: Any) -> Any:
         """A column as the batch has it."""
-        is_deferred = isinstance(self._batch, DeferredBatch)
-        return (self._batch.columns() if is_deferred else self.columns)[name]
+        is_lazy = self._depth == 1 and self._packed_rows is not None
+        return (self._batch.columns() if is_lazy else self.columns)[name]
 
     def values(self, name: Any) -> Values:
         """The flat values of a field that must have one for each token."""

@@ -389,3 +389,9 @@ def test_the_stage_pickles_and_shows_its_options():
 def test_bad_input_is_explained(batch, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         join(batch, **options)
+
+
+def test_tokens_of_another_name_that_nest_too_deep_are_explained():
+    pipe = dx.Table.from_arrow({"x": [[[1], [2]]]}).pack_sequences(4, by="x")
+    with pytest.raises(TypeError, match="must hold a list of token ids"):
+        list(pipe.join_sequences(attention="positions"))

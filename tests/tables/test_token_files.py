@@ -313,3 +313,15 @@ def test_a_wrapped_batch_comes_from_all_over_and_its_cuts_move(tmp_path):
     assert all(len((first // 6000).unique()) >= 8 for first in firsts)
     assert len({int(first[0]) % 100 for first in firsts}) > 2
     assert_same(next(iter(pickle.loads(pickle.dumps(rows)))), next(iter(rows)))
+
+
+def test_token_files_mix_with_a_corpus_that_has_other_columns(tmp_path):
+    np.array([1, 2], np.uint16).tofile(tmp_path / "web.bin")
+    code = {"input_ids": [[3, 4]], "attention_mask": [[1, 1]], "url": ["a"]}
+    corpora = {
+        "web": dx.Table.from_tokens(tmp_path / "web.bin", dtype="uint16"),
+        "code": dx.Table.write(code, tmp_path / "code.arrow"),
+    }
+    rows = {name: table.pack_sequences(2, overflow="wrap") for name, table in corpora.items()}
+    (batch,) = dx.mix(rows).batch(2).join_sequences(attention="positions")
+    assert sorted(batch["input_ids"].tolist()) == [[1, 2], [3, 4]]

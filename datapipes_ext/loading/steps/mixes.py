@@ -8,6 +8,7 @@ from typing import Any
 
 from ...batching.mixing import Stop, Turns, quotas, refuse_empty, take_turns
 from ...containers.dtypes import Array
+from ...containers.packed import PackedBatch
 from ...errors import quote
 from ..model.index import Choice, Index, Left, Subset
 from ..model.orders import Order
@@ -35,6 +36,8 @@ class SameColumns:
         if source in self._names:
             return
         item = gathered(item)
+        # `join_sequences` reads only some fields of packed rows, and checks those itself.
+        item = None if type(item) is PackedBatch else item
         item = item[0] if isinstance(item, list) and item else item
         own = self._names[source] = list(item) if isinstance(item, Mapping) else None
         for other, names in self._names.items():
