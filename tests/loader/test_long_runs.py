@@ -3,6 +3,7 @@
 import collections
 import itertools
 import random
+import weakref
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,9 +11,10 @@ import pytest
 from torch.utils.data import IterableDataset, get_worker_info
 
 import datapipes_ext as dx
+from datapipes_ext.loading.sources.parquet import ParquetRows
 
 from ..datapipes.runs import read_run
-from .pipes import Stream, ids, table
+from .pipes import Stream, ids, parquet, table
 from .ranks import as_rank, stored, workers_in_this_process
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -303,3 +305,11 @@ def test_a_mix_with_a_stream_that_leaves_rows_out_warns_in_the_second_epoch(recw
     assert not recwarn
     with pytest.warns(UserWarning, match="later rows of source 0 are never read"):
         list(fixed)
+
+
+@pytest.mark.parametrize("repeat", [lambda pipe: pipe.cycle(), lambda p: p.concat(*[p] * 60)])
+def test_the_rows_of_parquet_that_has_been_read_are_let_go(repeat, tmp_path, monkeypatch):
+    loaded, load = weakref.WeakSet(), ParquetRows._load
+    monkeypatch.setattr(ParquetRows, "_load", lambda *given: (loaded.add(given[0]), load(*given)))
+    batches = iter(dx.Loader(repeat(dx.read_parquet(parquet(tmp_path, 8), 4))))
+    assert max(len(loaded) for _ in itertools.islice(batches, 100)) in (1, 2)

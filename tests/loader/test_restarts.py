@@ -1,6 +1,7 @@
 """States of streams, and states that other tools carry."""
 
 import itertools
+import json
 import random
 
 import pytest
@@ -115,3 +116,17 @@ def test_a_cycle_that_runs_dry_raises(ending):
     with pytest.raises(RuntimeError, match="nothing to read after 3 items"):
         [*iter(dx.Loader(ending(dx.as_datapipe(once).cycle())))]
     assert [*iter(dx.Loader(ending(dx.as_datapipe(Stream([])).cycle())))] == []
+
+
+def test_a_state_may_be_stored_with_its_keys_sorted():
+    def make(names):
+        return dx.Loader(dx.mix({name: shuffled() for name in names}).batch(2))
+
+    loader, resumed = make("za"), make("za")
+    batches = iter(loader)
+    next(batches)
+    state = json.loads(json.dumps(loader.state_dict(), sort_keys=True))
+    resumed.load_state_dict(state)
+    assert list(resumed) == list(batches)
+    with pytest.raises(ValueError, match="names of mix"):
+        make("az").load_state_dict(state)

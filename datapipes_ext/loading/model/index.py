@@ -120,7 +120,12 @@ class Choice(Index):
         for key, at in found:
             wanted[key].append(at)
         readers = {key: self._read_input(key, own, part) for key, own in wanted.items()}
-        return (next(readers[key]) for key, _ in found)
+        # A reader may hold a plan or Parquet's rows, so each is let go with its last item.
+        last = {key: turn for turn, (key, _) in enumerate(found)}
+        return (
+            next(readers.pop(key) if turn == last[key] else readers[key])
+            for turn, (key, _) in enumerate(found)
+        )
 
     def _read_input(self, key: Any, items: list[int], part: str) -> Iterator[Any]:
         yield from self.input(key).read(items, part)

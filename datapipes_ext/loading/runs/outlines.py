@@ -31,7 +31,7 @@ def merged(saved: Mapping[str, Any], now: Mapping[str, Any], *, data: bool, at: 
     for name in dict.fromkeys([*saved, *now]):
         before, after = saved.get(name), now.get(name)
         if name in ("inputs", "sources") and before is not None and after is not None:
-            if name == "inputs" and list(before) != list(after):
+            if name == "inputs" and before.keys() != after.keys():
                 raise mismatch(f"the sources{place}", list(before), list(after))
             result[name] = before | after
             for key in before.keys() & after.keys():

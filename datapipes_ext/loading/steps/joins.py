@@ -171,8 +171,11 @@ class Concat(Step):
     keeps_items = True
 
     def index(self, pass_: Pass, left: Left = None) -> Index:
-        named = self.named_inputs().items()
-        return EndToEnd([each.index(pass_, left and left[key]) for key, each in named])
+        def index_of(number: int) -> Index:
+            return self.inputs[number].index(pass_, left and left[str(number)])
+
+        inputs = [*map(index_of, range(len(self.inputs)))]
+        return EndToEnd(inputs, index_of if self.has("is_slow") else None)
 
     def __len__(self) -> int:
         return sum(map(len, self.inputs))
@@ -195,8 +198,12 @@ class Concat(Step):
 
 
 class EndToEnd(Choice):
-    def __init__(self, inputs: Sequence[Index]) -> None:
-        self._inputs = inputs
+    """`renew` makes an input afresh once it has been read, which frees any rows that it holds."""
+
+    def __init__(
+        self, inputs: Sequence[Index], renew: Callable[[int], Index] | None = None
+    ) -> None:
+        self._inputs, self._renew, self._reading = list(inputs), renew, 0
         sizes = (each.size for each in inputs)
         self._starts = [*map(capped, itertools.accumulate(sizes, initial=0))]
         self.size = self._starts[-1]
@@ -207,6 +214,11 @@ class EndToEnd(Choice):
 
     def input(self, key: int) -> Index:
         return self._inputs[key]
+
+    def _read_input(self, key: int, items: list[int], part: str) -> Iterator[Any]:
+        if self._renew is not None and key != self._reading:
+            self._inputs[self._reading], self._reading = self._renew(self._reading), key
+        yield from self._inputs[key].read(items, part)
 
     def subsets(self, wanted: Subset) -> Mapping[str, tuple[Index, Subset]]:
         bounds = enumerate(itertools.pairwise(self._starts))

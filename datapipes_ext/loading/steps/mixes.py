@@ -82,10 +82,10 @@ class Mix(Step):
 
     def options(self) -> dict[str, Any]:
         weights = self.weights and dict(zip(self.named_inputs(), self.weights, strict=True))
-        return {"weights": weights, "stop": self.stop, "seed": self.seed}
+        return {"names": self.names, "weights": weights, "stop": self.stop, "seed": self.seed}
 
     def free_options(self) -> tuple[str, ...]:
-        return ("weights", "sources") if self.is_named and self.stop == "never" else ()
+        return ("names", "weights", "sources") if self.is_named and self.stop == "never" else ()
 
     def named_inputs(self) -> dict[str, Step]:
         return dict(zip(map(str, self.names), self.inputs, strict=True))
