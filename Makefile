@@ -31,8 +31,8 @@ lint: $(VENV)/.lint $(VENV)/.built
 reference: $(VENV)/.built
 	$(BIN)/python docs/reference.py
 
-bench: $(VENV)/.bench $(VENV)/.torchrec $(VENV)/.built
-	PYTHONPATH=$(CURDIR)/$(VENV)/torchrec $(BIN)/python -m benchmarks $(ONLY)
+bench: $(VENV)/.bench $(VENV)/.torchrec $(VENV)/.litdata $(VENV)/.built
+	PYTHONPATH=$(CURDIR)/$(VENV)/torchrec:$(CURDIR)/$(VENV)/litdata $(BIN)/python -m benchmarks $(ONLY)
 
 # The compiled loops under AddressSanitizer, built in a copy of the package. Needs gcc.
 asan: $(VENV)/.lint
@@ -88,6 +88,12 @@ $(VENV)/.built: pyproject.toml $(KERNELS) | $(VENV)/.demo
 $(VENV)/.torchrec: | $(VENV)/.pip
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/torchrec \
 		"torchrec==1.8.*" "fbgemm-gpu-cpu==1.8.*" pyre-extensions typing-inspect mypy-extensions
+	touch $@
+
+# LitData asks for torchvision, which it can do without, and which fails beside a CPU build of torch.
+$(VENV)/.litdata: | $(VENV)/.pip
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/litdata \
+		"litdata==0.2.*" boto3 botocore jmespath lightning-utilities obstore s3transfer tifffile
 	touch $@
 
 $(addprefix $(VENV)/.,demo test stack lint bench): $(VENV)/.%: pyproject.toml | $(VENV)/.pip

@@ -16,6 +16,8 @@ FLOORS = {"cloning the output", "decoding alone", "one table"}
 
 _HUGGING_FACE, _TRL = "Hugging Face's collator", "TRL's pack_dataset alone"
 _PACKED = "an epoch from Arrow to model inputs, batches of"
+_TOKENS, _MEGATRON = "20,000 shuffled rows from", "a Megatron-style loop"
+_WORDS = "30 columns of lists of up to 12 words"
 _TABLE = "32,768 rows, 8 list columns, batches of"
 
 SECTIONS = {
@@ -43,9 +45,13 @@ SECTIONS = {
             None,
             "text nested 4 levels deep",
         ),
-        Row("6 tensors of 1-40 ints", "arrays", "6 short tensors", "pad_sequence"),
-        Row("400 such tensors", "arrays", "400 short tensors", "pad_sequence", "400 short tensors"),
-        Row("40 such NumPy arrays", "arrays", "40 short arrays"),
+        Row(
+            "400 tensors of 1-40 ints",
+            "arrays",
+            "400 short tensors",
+            "pad_sequence",
+            "400 short tensors",
+        ),
         Row(
             "32 spectrograms of 200-1,600 frames",
             "arrays",
@@ -53,28 +59,10 @@ SECTIONS = {
             "pad_sequence",
         ),
         Row(
-            "32 waveforms of 1-10 seconds",
-            "arrays",
-            "32 waveforms of 16,000-160,000",
-            "pad_sequence",
-        ),
-        Row(
-            "24 images of different sizes",
-            "arrays",
-            "24 images of 3 by 200-500 by 200-500",
-            "torch.nested",
-        ),
-        Row(
             "4,096 Arrow lists of 100-400 ints",
             "arrays",
             "Arrow, 4,096 rows of 100-400",
             "jagged to_padded_tensor",
-        ),
-        Row(
-            "12 records of 24 Python numbers",
-            "records",
-            "12 records of 24 Python scalars",
-            "default_collate",
         ),
         Row(
             "12 pairs of a small image and a label",
@@ -116,19 +104,54 @@ SECTIONS = {
             "DataCollatorWithFlattening",
         ),
     ],
+    "Pre-training from token files, where the peers give no labels or boundaries": [
+        Row(
+            "20,000 shuffled rows of 2,048 tokens, 8 rows a batch",
+            "corpora",
+            f"{_TOKENS} Megatron's files, 8 by 2,048",
+            _MEGATRON,
+        ),
+        Row(
+            "the same, 32 rows a batch",
+            "corpora",
+            f"{_TOKENS} Megatron's files, 32 by 2,048",
+            _MEGATRON,
+            "shuffled rows of token files",
+        ),
+        Row(
+            "a mix of two sources, 8 rows a batch",
+            "corpora",
+            f"{_TOKENS} a mix of two sources, 8 by 2,048",
+            _MEGATRON,
+        ),
+    ],
+    "From text to ids, for recommenders": [
+        Row(
+            "30 columns of lists of words, hashed, in batches of 1,024",
+            "features",
+            f"{_WORDS}, hashed, batches of 1,024",
+            None,
+            "hashing lists of words",
+        ),
+        Row(
+            "the same, through a vocabulary of 50,000",
+            "features",
+            f"{_WORDS}, a vocabulary of 50,000, batches of 1,024",
+        ),
+        Row(
+            "150 id columns to keyed jagged, in batches of 128",
+            "features",
+            "150 id columns to keyed jagged, batches of 128",
+        ),
+        Row("one request of 30 fields, as Python rows", "features", "one request of 30 fields"),
+    ],
     "An epoch of padded batches, with no workers": [
         Row(
             "20,000 Python rows, in shuffled batches of 64",
             "pipelines",
             "Loader",
             "DataLoader and NumPy",
-        ),
-        Row(
-            "the same, counting `Table.from_rows` first",
-            "pipelines",
-            "Loader, with Table.from_rows",
-            None,
-            "an epoch of Python rows, with set-up",
+            "an epoch of Python rows",
         ),
         Row(
             "an Arrow table of 8 list columns, in shuffled batches of 32", "tables", f"{_TABLE} 32"
@@ -141,10 +164,9 @@ SECTIONS = {
             "an epoch of an Arrow table",
         ),
         Row(
-            "a mix of three tables",
-            "mixing",
-            "mix and read an epoch, padded batches of 64",
-            "interleave_datasets",
+            "a table of 150 list columns, in batches of 128",
+            "tables",
+            "32,768 rows, 150 list columns, batches of 128",
         ),
         Row(
             "Parquet of 132 columns, in batches of 512",
@@ -167,17 +189,10 @@ SECTIONS = {
             "200 batches of 50 small fields",
             "DataLoader",
         ),
-        Row("60 batches of 10 MB, out of a worker", "workers", "60 batches of 10 MB", "DataLoader"),
         Row(
             "the mean of each of 1,000 `Ragged` rows",
             "ragged",
             "mean, 1,000 rows of 1-40",
-            "Awkward",
-        ),
-        Row(
-            "the last 5 values of each of a million rows",
-            "ragged",
-            "r[:, -5:], 1,000,000 rows of 1-40",
             "Awkward",
         ),
     ],
@@ -187,6 +202,11 @@ SECTIONS = {
             "training",
             "a recommender on 8 list columns, batches of 256",
             "DataLoader, datasets and pad_sequence",
+        ),
+        Row(
+            "a TorchRec model, from 30 columns of text in Parquet",
+            "features",
+            "training a TorchRec model from 30 columns of text in Parquet",
         ),
         Row(
             "a two-layer Llama",
