@@ -103,12 +103,9 @@ class StreamRun(Run):
         else:
             items = self._noted(items, reader, position)
         seeds = self._seeds_user_code and self.source.has("runs_user_code")
+        skip = functools.partial(next, items, _END)
         for number in range(saved["at"], saved["given"]):
-            item = (
-                seeded(self._seed(worker, number), next, items, _END)
-                if seeds
-                else next(items, _END)
-            )
+            item = seeded(self._seed(worker, number), skip) if seeds else skip()
             if item is _END:
                 raise _ended_early(saved["given"], number)
             if notes is not None:

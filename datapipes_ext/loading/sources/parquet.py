@@ -69,11 +69,8 @@ class Parquet(Order):
     def windows(
         self, layout: Layout, seeds: tuple[int, ...] | None, shape: Mapping[str, int]
     ) -> Windows:
-        size, rows, readers = (
-            shape["batch_size"],
-            self.files.rows,
-            shape["ranks"] * shape["workers"],
-        )
+        size, rows = shape["batch_size"], self.files.rows
+        readers = shape["ranks"] * shape["workers"]
         # Rows that drop_last leaves out join the last window, so that the shuffle chooses them.
         batches = max(rows // size, min(rows, 1)) if shape["drop_last"] else -(-rows // size)
         runs = (run_of(reader, readers, batches) for reader in range(readers))

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterDataPipe, get_worker_info
@@ -84,7 +85,7 @@ class TorchGraph(Step):
         if reader.shard.total > 1 and not is_plain:
             return None
         with self._sharded(reader):
-            return self._lending(self._loans(reader), known_length, self.pipe)  # type: ignore[no-any-return]
+            return self._caller(reader)(known_length, self.pipe)  # type: ignore[no-any-return]
 
     def seed(self, reader: Reader, shuffler: int) -> int:
         return seed_from(reader.pass_.seed_of(self), shuffler)
@@ -95,7 +96,7 @@ class TorchGraph(Step):
     def stream(self, reader: Reader, position: Position) -> Iterator[Any]:
         if position.get("ended"):
             return
-        position["holds"], pass_, loans = True, reader.pass_, self._loans(reader)
+        position["holds"], pass_, call = True, reader.pass_, self._caller(reader)
         for data in self._wrapped if get_worker_info() else ():
             refuse_if_reads_once(data)
         with self._sharded(reader), contextlib.ExitStack() as stack:
@@ -104,33 +105,33 @@ class TorchGraph(Step):
                 if not pass_.shuffles and hasattr(pipe, "set_shuffle"):
                     pipe.set_shuffle(False)
                     stack.callback(pipe.set_shuffle, True)
-            with samplers_seeded(
-                self._wrapped if pass_.is_seeded else [], self.opening_seed(reader)
-            ):
-                items = self._lending(loans, iter, self.pipe)
-                item = self._lending(loans, next, items, _END)
+            loaders = self._wrapped if pass_.is_seeded else []
+            with samplers_seeded(loaders, self.opening_seed(reader)):
+                items = call(iter, self.pipe)
+                item = call(next, items, _END)
             while item is not _END:
                 yield item
-                item = self._lending(loans, next, items, _END) if loans else next(items, _END)
+                item = call(next, items, _END)
         position.update(holds=False, ended=True)
 
-    def _loans(self, reader: Reader) -> list[tuple[OurPipe, tuple[Step, Reader]]]:
-        loans = []
+    def _caller(self, reader: Reader) -> Callable[..., Any]:
+        """Gives a way to call a function, during which our pipes in the graph read for `reader`."""
+        inputs = []
         for (pipe, before_filter, _), step in zip(self.ours, self.inputs, strict=True):
             if before_filter and reader.shard.total > 1:
                 refuse_shares(step, reader.shard)
-            loans.append((pipe, (step, reader.whole() if before_filter else reader)))
-        return loans
+            inputs.append((pipe, (step, reader.whole() if before_filter else reader)))
 
-    @staticmethod
-    def _lending(loans: list[tuple[OurPipe, Any]], function: Any, *arguments: Any) -> Any:
-        for pipe, lent in loans:
-            pipe.lent = lent
-        try:
-            return function(*arguments)
-        finally:
-            for pipe, _ in loans:
-                pipe.lent = None
+        def call(function: Callable[..., Any], *arguments: Any) -> Any:
+            for pipe, what_to_read in inputs:
+                pipe.lent = what_to_read
+            try:
+                return function(*arguments)
+            finally:
+                for pipe, _ in inputs:
+                    pipe.lent = None
+
+        return call if inputs else operator.call
 
     @contextlib.contextmanager
     def _sharded(self, reader: Reader) -> Iterator[None]:

@@ -41,9 +41,9 @@ class Cycle(Step):
     def stream(self, reader: Reader, position: Position) -> Iterator[Any]:
         numbers = self._numbers(reader.pass_.number)
         passes = stream_passes(self.source, reader, position, numbers, rotates=self.endless)
-        return (
-            until_empty(passes, reader) if self.endless else itertools.chain.from_iterable(passes)
-        )
+        if self.endless:
+            return until_empty(passes, reader)
+        return itertools.chain.from_iterable(passes)
 
     def stream_size(self, reader: Reader) -> int | None:
         if self.times is None:

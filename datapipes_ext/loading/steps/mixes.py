@@ -301,9 +301,8 @@ def source_names(step: Step) -> dict[Step, Any]:
     """The name of each source of a pipe: that in its mix, or else its number."""
     names: dict[Step, Any] = {source: number for number, source in enumerate(step.sources())}
     for mix in reversed(step.walk()):
-        for name, each in (
-            mix.named_inputs().items() if isinstance(mix, Mix) and mix.is_named else ()
-        ):
-            sources = each.sources()
-            names |= {own: f"{name}/{names[own]}" if sources[1:] else name for own in sources}
+        if isinstance(mix, Mix) and mix.is_named:
+            for name, each in mix.named_inputs().items():
+                sources = each.sources()
+                names |= {own: f"{name}/{names[own]}" if sources[1:] else name for own in sources}
     return names

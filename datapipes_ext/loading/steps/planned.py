@@ -305,11 +305,9 @@ class Bucket(Step):
 
     def stream_size(self, reader: Reader) -> int | None:
         rows, size = self.source.count(reader), self.limits.batch_size
-        return (
-            None
-            if rows is None or not size or self.limits.max_cells
-            else batch_count(rows, size, False)
-        )
+        if rows is None or not size or self.limits.max_cells:
+            return None
+        return batch_count(rows, size, False)
 
     def arguments(self) -> str:
         return repr(self.limits)
