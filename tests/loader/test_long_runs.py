@@ -313,3 +313,18 @@ def test_the_rows_of_parquet_that_has_been_read_are_let_go(repeat, tmp_path, mon
     monkeypatch.setattr(ParquetRows, "_load", lambda *given: (loaded.add(given[0]), load(*given)))
     batches = iter(dx.Loader(repeat(dx.read_parquet(parquet(tmp_path, 8), 4))))
     assert max(len(loaded) for _ in itertools.islice(batches, 100)) in (1, 2)
+
+
+def test_a_filter_after_the_cycle_leaves_no_rank_without_a_match(tmp_path):
+    seen = itertools.count()
+
+    def is_wanted(row):
+        assert next(seen) < 1000, "a rank would search for ever"
+        return row["id"] in (0, 2)
+
+    batches = dx.read_parquet(parquet(tmp_path, 8), 2)
+    for rows in (dx.as_datapipe(table(8)).cycle(), batches.cycle().unbatch()):
+        for rank in range(2):
+            with as_rank(rank, 2):
+                found = list(dx.Loader(rows.filter(is_wanted).header(4)))
+            assert [row["id"] for row in found] == [0, 2, 0, 2]

@@ -9,7 +9,8 @@ from ..model.ranges import ENDLESS
 from ..model.restarts import Position, of_input, restart_point
 from ..model.step import Pass, Reader, Step, name_of
 from ..sources.iterables import SHARDED_TWICE, refuse_shares
-from .maps import is_list_of_rows, rows_in
+from .cycles import Cycle
+from .maps import Map, is_list_of_rows, rows_in
 
 # Seeding costs about as much as reading a few cheap rows, so several rounds share one seed.
 _ROUNDS_PER_SEED = 8
@@ -33,6 +34,9 @@ class Filter(Step):
         return {"filter": getattr(self.keeps, "__name__", None)}
 
     def stream(self, reader: Reader, position: Position) -> Iterator[Any]:
+        if reader.shard.total > 1 and (once := _one_pass(self.source)) is not None:
+            # A reader's share may have no match. In the cycle of a stream, readers swap shares.
+            return Cycle(self.with_inputs(once), None).stream(reader, position)
         keeps = self.keeps if self.columns is None else self._keeps_columns
         items = self.source.items(reader, position)
         if self.batched:
@@ -44,6 +48,15 @@ class Filter(Step):
 
     def arguments(self) -> str:
         return name_of(self.keeps)
+
+
+def _one_pass(step: Step) -> Step | None:
+    """`step` without its endless indexed cycle, if the steps after that take one item at a time."""
+    if isinstance(step, Cycle) and step.endless and step.indexed:
+        return step.source
+    is_by_item = isinstance(step, Map | Unbatch) or (step.indexed and type(step) is ShardingFilter)
+    once = _one_pass(step.source) if is_by_item else None
+    return None if once is None else step.with_inputs(once)
 
 
 class _Column(list[Any]):
