@@ -42,7 +42,7 @@ class _Unfit(Exception):
 def find_form(model: Any, attention: Attention | None, first_position: int | None) -> Form:
     """The cheapest form in which documents come out of `model` as they do alone, or an error."""
     model = _unwrapped(model)
-    with _left_as_it_was(model):
+    with _left_as_it_was(model), _checked_lookups(model):
         return _Probe(model, attention).find_form(first_position)
 
 
@@ -381,6 +381,22 @@ def _watched(modules: Iterable[nn.Module], hook: Callable[..., None]) -> Iterato
     with contextlib.ExitStack() as hooks:
         for module in modules:
             hooks.enter_context(module.register_forward_hook(hook))
+        yield
+
+
+@contextlib.contextmanager
+def _checked_lookups(model: nn.Module) -> Iterator[None]:
+    """On a GPU, an index past the end of an embedding makes every later CUDA call fail."""
+
+    def check(module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        is_known = inputs and type(inputs[0]) is Tensor and not inputs[0].is_meta
+        if is_known and (inputs[0] >= module.num_embeddings).any():
+            raise IndexError(f"an index is past an embedding of {module.num_embeddings} rows")
+
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            if type(module).forward is nn.Embedding.forward:  # another may not take indices
+                hooks.enter_context(module.register_forward_pre_hook(check))
         yield
 
 

@@ -262,3 +262,10 @@ def test_distributed_wrappers():
         assert all(weight.grad is not None for weight in before)
     finally:
         dist.destroy_process_group()
+
+
+def test_positions_past_an_embedding_are_not_looked_up():
+    model = IgnoresPositions()
+    with pytest.raises(ValueError, match="past an embedding of 64 rows"):
+        dx.JoinSequences(model=model)
+    assert not model.places._forward_pre_hooks
