@@ -18,9 +18,6 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 __all__ = ["default_collate_fn_map", "fx_pytree", "pytree"]
 
-# `torch.from_dlpack` for a capsule, without its checks for other producers.
-from_capsule = torch._C._from_dlpack
-
 
 def is_in_bad_fork() -> bool:
     """Whether this process was forked from one that had already started CUDA."""
