@@ -2,8 +2,10 @@
 
 import itertools
 from collections import UserList
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..compat import pytree
@@ -63,3 +65,16 @@ def nested_in(column: Any, axes: list[Array]) -> Any:
         return of_objects(items)
     fields = records.fields(column).items()
     return records.with_fields(column, {name: nested_in(field, axes) for name, field in fields})
+
+
+def concatenated(parts: Sequence[Any]) -> Any:
+    """The rows of several columns, or of records of them, one after the other."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if isinstance(first, dict):
+        return {name: concatenated([part[name] for part in parts]) for name in first}
+    if isinstance(first, list | UserList):
+        return [row for part in parts for row in part]
+    are_dense = all(isinstance(part, Tensor) for part in parts)
+    return torch.cat(list(parts)) if are_dense else Ragged.cat(parts)

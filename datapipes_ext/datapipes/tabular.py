@@ -20,7 +20,6 @@ from ..tables.columns.storing import store_arrow, store_given, store_packed, sto
 from ..tables.columns.times import TimeUnit, check_time_unit
 from ..tables.mapped.arrow_files import ArrowFiles
 from ..tables.mapped.token_files import TokenFiles
-from ..tables.mapped.writing import write
 from ..tables.parquet.cursors import read_all
 from ..tables.parquet.files import ParquetFiles
 from ..tables.parquet.finding import Paths
@@ -28,6 +27,7 @@ from ..tables.parquet.schemas import SchemaLike
 from ..tables.store import Store, mapped_store
 from ..tables.table import BaseTable
 from ..tables.views.groups import group_numbers
+from ..tables.writing import write
 from ..tree import records
 from .pipes import IterPipe, PlanOptions, as_datapipe
 from .stream_steps import SequenceOptions

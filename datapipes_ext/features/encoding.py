@@ -1,6 +1,5 @@
 """`encode`: a batch with ids in place of the fields that have an encoder."""
 
-import bisect
 import functools
 import importlib
 import reprlib
@@ -14,10 +13,11 @@ from torch import Tensor, from_numpy
 from ..collate.batches import rebuild
 from ..collate.inputs.fields import MAX_AXES, PLAIN
 from ..collate.inputs.forms import Split, as_batch, is_column, split_record
-from ..containers.deferred import DeferredBatch, Selection, TakesDeferred, as_column
+from ..containers.deferred import DeferredBatch, TakesDeferred, as_column
 from ..containers.offsets import Offsets
 from ..containers.packed import in_rows
 from ..containers.ragged import Ragged
+from ..containers.runs import indices_of
 from ..errors import Place, describe, listed, quote
 from ..kernels.lists import glance
 from ..kernels.words import flatten
@@ -130,7 +130,7 @@ def _encode_column(column: Any, encoder: Encoder, place: Place) -> Tensor | Ragg
         if encoder._lexicon and (found := words.encode(encoder._lexicon)):
             return as_column((*found, None), torch.int64)
         column = words.to_list()
-    data = column.gather() if type(column) is Selection else as_batch(column)
+    data = as_batch(column)
     if records.holds_columns(data):
         fields = listed(records.fields(data))
         raise TypeError(f"{place} has the fields {fields}, so it needs a dict of encoders.")
@@ -192,11 +192,8 @@ def _of_anything(data: Any, encoder: Encoder, place: Place) -> Tensor | Ragged:
     if (ids := _of_lists(rows, encoder, MAX_AXES)) is not None:
         return ids  # type: ignore[no-any-return]
     values, axes = flatten(rows, MAX_AXES)
-    path = [encoder._write_objects(values, np.empty(len(values), np.int64))]
-    value = values[path[0]]
-    for offsets in reversed(axes):
-        row = bisect.bisect_right(offsets, path[0]) - 1
-        path[:1] = row, path[0] - offsets[row]
+    bad = encoder._write_objects(values, np.empty(len(values), np.int64))
+    value, path = values[bad], indices_of(bad, [*map(np.array, axes)])
     error, reason = encoder._explain(value)
     if type(value) is list:
         reason = "a list stands where other rows have a single value. They must nest alike."

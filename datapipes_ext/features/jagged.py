@@ -92,23 +92,24 @@ class ToKeyedJagged(TakesDeferred):
 
 def _read(columns: dict[Any, Any], indices: int) -> tuple[dict[Any, Any], torch.device | None]:
     """What `_as_lists` gives for each column, and the device of any that is not on the CPU."""
-    lazy = {k: c for k, c in columns.items() if type(c) is Selection and c.dtype in _INTEGERS}
-    gathered = dict(zip(lazy, arrays_of([*lazy.values()]), strict=True))
-    device = None
-    for key in columns.keys() - lazy.keys():
-        column = as_batch(columns[key])
-        has_rows = is_column(column) or type(column) is Selection
-        found = read_numbers(column, _ROOT.field(key, indices)) if has_rows else None
+    lazy = [c for c in columns.values() if type(c) is Selection and c.source.dtype in _INTEGERS]
+    if len(lazy) == len(columns):
+        return dict(zip(columns, map(_as_lists, arrays_of(lazy), columns), strict=True)), None
+    lists, device = {}, None
+    for key, given in columns.items():
+        column = as_batch(given)
+        found = read_numbers(column, _ROOT.field(key, indices)) if is_column(column) else None
         if found is None or (found[0][0].dtype.kind not in "iu" and found[0][0].size):
-            gathered[key] = _only_nulls(column, key)
+            arrays = _only_nulls(column, key)
         else:
-            gathered[key], device = found[0], device if found[1].type == "cpu" else found[1]
-    return {key: _as_lists(gathered[key], key) for key in columns}, device
+            arrays, device = found[0], device if found[1].type == "cpu" else found[1]
+        lists[key] = _as_lists(arrays, key)
+    return lists, device
 
 
 def _only_nulls(column: Any, key: Any) -> Arrays:
     """A column that shows no ints must have no values at all, and then each row is empty."""
-    rows = to_python(column.gather() if type(column) is Selection else column)
+    rows = to_python(column)
     wrong = [x for x in flatten(rows, 1)[0] if x is not None] if type(rows) is list else [rows]
     if wrong:
         raise TypeError(

@@ -14,18 +14,13 @@ from ..containers.dtypes import Array
 from ..containers.runs import choose_rows, offsets_of
 from ..kernels.gather import Runs
 from ..kernels.words import Lexicon, Words
-from ..tables.columns.objects import ObjectColumn, ObjectLists
+from ..tables.casting import cast, plain_type
+from ..tables.columns.objects import TEXT_TYPES, ObjectColumn, ObjectLists, text_buffers
 from ..tables.columns.stored import Columns, StoredColumn, at_rows
 from .values import ChosenWords
 
-_OFFSETS = {
-    pa.string(): np.int32,
-    pa.binary(): np.int32,
-    pa.large_string(): np.int64,
-    pa.large_binary(): np.int64,
-}
-_CAST = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
-_texts: "weakref.WeakKeyDictionary[StoredColumn, Text | None]" = weakref.WeakKeyDictionary()
+# By the id of a column's `bounds`, which its views and pieces share, for as long as that lives.
+_texts: dict[int, "Text | None"] = {}
 
 
 def as_chunked(column: Any) -> pa.ChunkedArray:
@@ -41,7 +36,7 @@ def holds_text(kind: pa.DataType) -> bool:
     leaf = innermost(kind)[1]
     if isinstance(leaf, pa.DictionaryType | pa.RunEndEncodedType):
         return holds_text(leaf.value_type)
-    return pa.types.is_fixed_size_binary(leaf) or leaf in (*_OFFSETS, *_CAST, pa.null())
+    return pa.types.is_fixed_size_binary(leaf) or plain_type(leaf) in (*TEXT_TYPES, pa.null())
 
 
 def unnest(array: pa.Array) -> tuple[list[Array], pa.Array]:
@@ -64,7 +59,7 @@ def unnest(array: pa.Array) -> tuple[list[Array], pa.Array]:
         elif pa.types.is_fixed_size_binary(kind) or pa.types.is_null(kind):
             return axes, array.cast(pa.large_binary())
         else:
-            return axes, array.cast(_CAST[kind]) if kind in _CAST else array
+            return axes, array if kind.num_fields else cast(array, plain_type(kind))
 
 
 class Text:
@@ -72,7 +67,7 @@ class Text:
 
     def __init__(self, chunks: Sequence[pa.Array]) -> None:
         levels, items = zip(*map(unnest, chunks), strict=True)
-        self.axes = [Runs([*parts]) for parts in zip(*levels, strict=True)]
+        self._axes = [Runs([*parts]) for parts in zip(*levels, strict=True)]
         self._bounds = offsets_of(np.array([*map(len, items)], np.int64))
         self._memo_starts: dict[Any, int] = {}
         self._memo_size = 0
@@ -91,9 +86,11 @@ class Text:
         indices = array.indices.cast(pa.int32()).fill_null(-1).to_numpy()
         return Words(*_buffers(words), indices.data, self._memo_starts[key])
 
-    def encode(self, rows: Array, lexicon: Lexicon) -> tuple[Array, list[Array]] | None:
-        """The ids of these rows, and their offsets. None if a word has no id."""
-        starts, axes = choose_rows(self.axes, rows)
+    def encode(
+        self, outer: list[Array], rows: Array, lexicon: Lexicon
+    ) -> tuple[Array, list[Array]] | None:
+        """The ids of these rows of any `outer` lists, and offsets. None if a word has no id."""
+        starts, axes = choose_rows([*outer, *self._axes], rows)
         offsets = axes[-1] if axes else np.arange(len(rows) + 1, dtype=np.int64)
         owner, memo = self._memo
         if self._memo_size and owner is not lexicon:
@@ -112,15 +109,10 @@ def _buffers(array: pa.Array) -> tuple[Any, Any, Any]:
     """The bytes of a flat array, its offsets and its nulls."""
     if not len(array):
         return b"", None, None
-    _, offsets, data = array.buffers()
-    dtype = np.dtype(_OFFSETS[array.type])
-    offsets = np.frombuffer(offsets, dtype, len(array) + 1, array.offset * dtype.itemsize)
+    offsets, data = text_buffers(array)
     nulls = array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None
-    return (
-        np.frombuffer(data or b"", np.uint8).data,
-        np.require(offsets, None, "A").data,
-        None if nulls is None else nulls.view(np.uint8).data,
-    )
+    flags = None if nulls is None else nulls.view(np.uint8).data
+    return data.data, np.require(offsets, None, "A").data, flags
 
 
 def all_rows(column: Any) -> ChosenWords | None:
@@ -130,7 +122,7 @@ def all_rows(column: Any) -> ChosenWords | None:
         return None
     text = Text(data.chunks or [data.combine_chunks()])
     rows = np.arange(len(data), dtype=np.int64)
-    return ChosenWords(partial(text.encode, rows), data.to_pylist)
+    return ChosenWords(partial(text.encode, [], rows), data.to_pylist)
 
 
 def selections(batch: Any, encoders: Any) -> Any:
@@ -146,21 +138,23 @@ def _select(stored: Columns, rows: Array, encoders: Any) -> Columns:
         column = stored[name]
         if type(column) is dict:
             chosen[name] = _select(column, rows, encoders[name])
-        elif not isinstance(encoders[name], Mapping) and (text := _text_of(column)):
-            entries = column.locate(rows)
-            chosen[name] = ChosenWords(partial(text.encode, entries), partial(column.take, entries))
+        elif not isinstance(encoders[name], Mapping) and (words := _chosen(column, rows)):
+            chosen[name] = words
     chosen |= at_rows({name: c for name, c in stored.items() if name not in chosen}, "select", rows)
     return {name: chosen[name] for name in stored}
 
 
-def _text_of(column: StoredColumn) -> Text | None:
-    if column not in _texts:
-        items: Any = column.items if isinstance(column, ObjectLists) else column
-        kinds = items.kinds if isinstance(items, ObjectColumn) else [None]
-        text = None
-        if all(kind is not None and holds_text(kind) for kind in kinds):
-            text = Text(items.chunks) if len({innermost(k)[0] for k in kinds}) == 1 else None
-        if text and isinstance(column, ObjectLists):
-            text.axes.insert(0, Runs([column.offsets]))
-        _texts[column] = text
-    return _texts[column]
+def _chosen(column: StoredColumn, rows: Array) -> ChosenWords | None:
+    """These rows of a stored column, if it holds text of one depth."""
+    items = column.items if isinstance(column, ObjectLists) else column
+    if not isinstance(items, ObjectColumn):
+        return None
+    if (key := id(items.bounds)) not in _texts:
+        depths = {innermost(k)[0] if k is not None and holds_text(k) else -1 for k in items.kinds}
+        _texts[key] = Text(items.chunks) if len(depths) == 1 and -1 not in depths else None
+        weakref.finalize(items.bounds, _texts.pop, key, None)
+    if (text := _texts[key]) is None:
+        return None
+    entries = column.locate(rows)
+    outer = [column.offsets] if isinstance(column, ObjectLists) else []
+    return ChosenWords(partial(text.encode, outer, entries), partial(column.take, entries))

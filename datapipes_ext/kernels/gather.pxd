@@ -14,7 +14,8 @@ cdef class Piece:
 
 @cython.final
 cdef class Directory:
-    cdef const int64_t[::1] firsts, table
+    cdef readonly const int64_t[::1] firsts
+    cdef const int64_t[::1] table
     cdef int shift
 
     @cython.locals(which=Py_ssize_t, span=Py_ssize_t, half=Py_ssize_t)
@@ -48,7 +49,7 @@ cdef class Chunks:
     cdef readonly int64_t count, cells, width
     cdef uint8_t seen
     cdef list pieces
-    cdef Directory directory
+    cdef readonly Directory directory
 
     @cython.locals(
         piece=Piece, pieces=Py_ssize_t, which=Py_ssize_t, count=Py_ssize_t, index=Py_ssize_t,

@@ -1,8 +1,8 @@
 """Joining documents into the inputs of a language model, so that none of them sees another."""
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypedDict, get_args
+from collections.abc import Iterable, Sequence
+from typing import Any, TypedDict, Unpack, get_args
 
 import numpy as np
 import torch
@@ -12,8 +12,8 @@ from ..checks import check_count, explained, integer
 from ..collate.labels import IGNORED, warn_if_none
 from ..collate.meanings import filler_of
 from ..containers.deferred import TakesDeferred
+from ..containers.packed import concatenated
 from ..containers.placement import move
-from ..containers.ragged import Ragged
 from ..errors import describe, listed, quote
 from .forms import BOUNDARY_KEYS, Attention, Form
 from .probing import find_form, traits_of
@@ -84,7 +84,7 @@ class JoinSequences(TakesDeferred):
     def __call__(self, batch: Any) -> dict[str, Any]:
         parts = read_parts(batch, self._wanted)
         segments = self._segments(parts)
-        tokens = _concatenated([part.tokens for part in parts])
+        tokens = _flat_values([part.tokens for part in parts])
         inputs: dict[str, Any] = {TOKENS: segments.spread_as_int64(tokens, self.padding)}
         given = {name for part in parts for name in part.columns}
         # A causal model must not learn to predict a document's first token from the one before it.
@@ -93,7 +93,7 @@ class JoinSequences(TakesDeferred):
             inputs["labels"] = segments.spread_as_int64(tokens, IGNORED, from_second=True)
         elif causal or ("labels" in given and "labels" not in self._named):
             labelled = parts if causal else _require("labels", parts)
-            labels = _concatenated([part.labels() for part in labelled])
+            labels = _flat_values([part.labels() for part in labelled])
             inputs["labels"] = segments.spread_as_int64(labels, IGNORED, from_second=causal)
             warn_if_none(inputs["labels"])
         inputs |= self._form.boundaries(segments)
@@ -119,7 +119,7 @@ class JoinSequences(TakesDeferred):
                 raise ValueError(f"{option} names {quote(name)}, but the batch has no such field.")
         for name in ("token_type_ids", "shift_labels"):
             if name in given and name not in self.per_token:
-                values = _concatenated([part.integers(name) for part in _require(name, parts)])
+                values = _flat_values([part.integers(name) for part in _require(name, parts)])
                 inputs[name] = cells.spread_as_int64(values, filler_of(name))
         if "position_ids" in given:
             inputs["position_ids"] = self._given_positions(_require("position_ids", parts), cells)
@@ -129,13 +129,13 @@ class JoinSequences(TakesDeferred):
                 "on three axes. Give each row its position_ids, of shape [3, tokens]."
             )
         for name in self.per_token:
-            values = _concatenated([part.repeated(name) for part in _require(name, parts)])
+            values = _flat_values([part.repeated(name) for part in _require(name, parts)])
             inputs[name] = cells.spread(values, filler_of(name))
         for name in self.extra:
             if not all(part.is_parallel(name) for part in _require(name, parts)):
-                inputs[name] = _all_rows([part.whole(name) for part in parts])
+                inputs[name] = concatenated([part.whole(name) for part in parts])
             elif name not in inputs:
-                values = _concatenated([part.values(name) for part in parts])
+                values = _flat_values([part.values(name) for part in parts])
                 inputs[name] = cells.spread(values, filler_of(name))
 
     def _given_positions(self, parts: Sequence[TokenFields], segments: Segments) -> Tensor:
@@ -184,7 +184,7 @@ def _require(name: Any, parts: Sequence[TokenFields]) -> Sequence[TokenFields]:
     return parts
 
 
-def _concatenated(parts: Sequence[Values]) -> Values:
+def _flat_values(parts: Sequence[Values]) -> Values:
     if len(parts) == 1:
         return parts[0]
     dtypes = {part.dtype for part in parts}
@@ -194,29 +194,7 @@ def _concatenated(parts: Sequence[Values]) -> Values:
     return torch.cat([torch.as_tensor(part) for part in parts])
 
 
-def _all_rows(columns: Sequence[Any]) -> Any:
-    first = columns[0]
-    if len(columns) == 1:
-        return first
-    if isinstance(first, Mapping):
-        return {name: _all_rows([column[name] for column in columns]) for name in first}
-    if isinstance(first, list):
-        return [row for column in columns for row in column]
-    return Ragged.cat(columns)
-
-
-def join_sequences(
-    batch: Any,
-    padding: int = 0,
-    *,
-    model: nn.Module | None = None,
-    attention: Attention | None = None,
-    length: int | None = None,
-    multiple_of: int | None = None,
-    first_position: int | None = None,
-    extra: Iterable[Any] = (),
-    per_token: Iterable[Any] = (),
-) -> dict[str, Any]:
+def join_sequences(batch: Any, padding: int = 0, **options: Unpack[JoinOptions]) -> dict[str, Any]:
     """Lay documents end to end, so that in ``model(**batch)`` none of them sees another.
 
     >>> from transformers import GPT2Config, GPT2LMHeadModel
@@ -253,13 +231,4 @@ def join_sequences(
         per_token: fields with one number for each document, such as a reward, to lay out for each
             of its tokens.
     """
-    return JoinSequences(
-        padding,
-        model=model,
-        attention=attention,
-        length=length,
-        multiple_of=multiple_of,
-        first_position=first_position,
-        extra=extra,
-        per_token=per_token,
-    )(batch)
+    return JoinSequences(padding, **options)(batch)

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from ..containers.dtypes import Array
-from ..containers.runs import corrupt_offsets, offsets_of
+from ..containers.runs import corrupt_offsets, expand, offsets_of
 from ..kernels.file_offsets import Index, find_rows, locate_rows
 
 
@@ -37,11 +37,29 @@ class ListIndex:
         self._check(locate_rows(*self._parts, rows, bounds[1:]))
         return bounds
 
-    def find(self, items: Array) -> Array:
+    def _find(self, items: Array) -> Array:
         """The list that holds each item."""
         rows = np.empty(len(items), np.int64)
         self._check(find_rows(*self._parts, items, rows))
         return rows
+
+    def cut(self, starts: Array, stops: Array) -> tuple[Array, Array, Array, Array]:
+        """The pieces of lists from each start to its stop, which count over all the items.
+
+        Returns each piece's list, its first item in that, and its size; and then the offsets that
+        divide the pieces among the ranges. No range may be empty.
+        """
+        first_rows = self._find(starts)
+        counts = self._find(stops - 1) - first_rows + 1
+        if counts.min(initial=1) < 1:
+            raise corrupt_offsets()
+        offsets = offsets_of(counts)
+        rows = expand(first_rows, offsets)
+        bounds = self.bounds(rows)
+        begins = np.maximum(bounds[1:-1:2], starts.repeat(counts))
+        sizes = np.minimum(bounds[2::2], stops.repeat(counts)) - begins
+        kept = sizes > 0  # an empty list has no piece
+        return rows[kept], (begins - bounds[1:-1:2])[kept], sizes[kept], offsets_of(kept)[offsets]
 
     @functools.cached_property
     def arrays(self) -> list[Array]:

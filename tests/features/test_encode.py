@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import gc
 import math
 import tracemalloc
 from decimal import Decimal
@@ -338,3 +339,19 @@ def test_ids_stay_on_the_device_of_their_numbers(gpu):
     assert ids.device.type == "cuda"
     assert ids.cpu().tolist() == reference.encoded([[1], [2, 3]], 1, hashed)
     assert dx.to_keyed_jagged(batch, ["x"])["values"].device.type == "cuda"
+
+
+def test_a_column_is_prepared_once_for_all_its_pieces_and_freed_with_them(monkeypatch):
+    from datapipes_ext.features import text
+    from datapipes_ext.loading.packing import planned
+
+    made, prepare = [], text.Text
+    monkeypatch.setattr(planned, "_TOKENS_AT_ONCE", 1)
+    monkeypatch.setattr(text, "_texts", {})
+    monkeypatch.setattr(text, "Text", lambda chunks: made.append(1) or prepare(chunks))
+    table = dx.Table.from_arrow({"input_ids": [[1, 2]] * 3, "source": list("abc")})
+    batches = list(table.pack_sequences(2).encode({"source": HASH}))
+    assert [batch["source"].tolist() for batch in batches] == [[[hashed(s)]] for s in "abc"]
+    del table
+    gc.collect()
+    assert (made, text._texts) == ([1], {})

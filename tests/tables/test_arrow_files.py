@@ -22,7 +22,8 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 import datapipes_ext as dx
-from datapipes_ext.tables.mapped import files, paging, writing
+from datapipes_ext.tables import writing
+from datapipes_ext.tables.mapped import files, paging
 
 from ..loader.ranks import as_rank
 from ..reference import assert_same

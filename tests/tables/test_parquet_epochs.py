@@ -253,3 +253,16 @@ def test_shuffled_files_that_are_zipped_match_or_raise(tmp_path):
     with pytest.raises(ValueError, match="rows that do not belong together"):
         shuffled("a").zip(shuffled("c", features=[[1.0] * 9] * 300))
     assert len(shuffled("a").zip(shuffled("c", 1, features=[[1.0] * 9] * 300))) == 38
+
+
+def test_a_packed_batch_of_several_windows_keeps_its_lists_of_records(tmp_path):
+    rows = [{"input_ids": [n] * 3, "messages": [{"role": "user", "n": n}]} for n in range(300)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "chats.parquet", row_group_size=50)
+    chats = dx.read_parquet(tmp_path, 10, buffer_bytes=3000)
+    found = [
+        {"input_ids": ids, "messages": messages}
+        for batch in chats.pack_sequences(7, 4, shuffle=True)
+        for row in zip(batch["input_ids"].tolist(), batch["messages"], strict=True)
+        for ids, messages in zip(*row, strict=True)
+    ]
+    assert sorted(found, key=lambda row: row["input_ids"]) == rows

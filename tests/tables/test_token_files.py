@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import datapipes_ext as dx
 from datapipes_ext import kernels
+from datapipes_ext.loading.packing.documents import TableDocuments
 from datapipes_ext.tables.base import store_of
-from datapipes_ext.tables.tokens import TokenStream
 
 from ..kernels.test_loops import WILD, from_source
 from ..reference import assert_same
@@ -173,12 +173,12 @@ def test_damaged_headers_and_indexes_raise_or_give_tokens_of_the_file(new_folder
         with warnings.catch_warnings(action="ignore"):
             table = dx.Table.from_tokens(path)
         tokens = table["input_ids"].values.numpy().tobytes()
-        stream = TokenStream.of_column(store_of(table), "input_ids")
-        sizes = stream.cut(np.arange(stream.size), np.arange(stream.size) + 1).sizes
+        stream = TableDocuments(store_of(table), "input_ids").index()
+        sizes = stream.cut(np.arange(stream.items), np.arange(stream.items) + 1)[2]
     except ValueError as error:
         assert str(path) in str(error)
     else:
-        assert path.read_bytes().endswith(tokens) and sizes.tolist() == [1] * stream.size
+        assert path.read_bytes().endswith(tokens) and sizes.tolist() == [1] * stream.items
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered")
@@ -219,9 +219,9 @@ def test_cuts_of_the_stream_are_slices_of_all_the_tokens(new_folder, documents, 
     ends = st.sets(st.integers(0, len(places)), min_size=2, max_size=2).map(sorted)
     cuts = data.draw(st.lists(ends, min_size=1, max_size=4))
     for table in tables_of(documents, new_folder()):
-        stream = TokenStream.of_column(store_of(table), "input_ids")
+        stream = TableDocuments(store_of(table), "input_ids").index()
         *pieces, offsets = stream.cut(*np.array(cuts).T.copy())
-        assert stream.size == len(places) and pieces[2].all()
+        assert stream.items == len(places) and pieces[2].all()
         for (start, stop), (first, last) in zip(cuts, itertools.pairwise(offsets), strict=True):
             own = zip(*(array[first:last] for array in pieces), strict=True)
             found = [(row, at) for row, begin, size in own for at in range(begin, begin + size)]

@@ -3,21 +3,21 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ...batching.packing import Pieces
 from ...collate.batches import collate
 from ...collate.options import AS_IT_IS
+from ...containers.deferred import Numbers
 from ...containers.dtypes import Array
 from ...containers.ragged import Ragged
+from ...containers.runs import offsets_of
 from ...errors import describe, listed, quote
 from ...sequences.token_fields import TOKEN_FIELDS
+from ...tables.list_index import ListIndex
 from ...tables.rows import Rows, row_of
-from ...tables.tokens import TokenStream
 from ...tree import records
 from ..model.step import gathered
 
@@ -25,17 +25,19 @@ Path: TypeAlias = tuple[Any, ...]
 Columns: TypeAlias = dict[Any, Any]
 
 
-class Documents(Protocol):
-    @property
-    def lengths(self) -> Array: ...
+class Documents:
+    lengths: Array
 
-    def stream(self) -> TokenStream: ...
+    def index(self) -> ListIndex:
+        """Where each document begins, once they lie end to end."""
+        return ListIndex.of_offsets([offsets_of(self.lengths)])
 
     def fetch(self, pieces: Pieces, offsets: Array) -> Iterator[Any]:
         """Columns, or a `DeferredBatch`, for each run of `pieces` that `offsets` marks."""
+        raise NotImplementedError
 
 
-class TableDocuments:
+class TableDocuments(Documents):
     """The rows of a table, which is a part of a larger source if `numbers` says which."""
 
     def __init__(self, table: Any, by: Any, numbers: Array | None = None) -> None:
@@ -49,19 +51,26 @@ class TableDocuments:
                 _check_parallel(name, table.lengths(name), by, self.lengths, numbers)
 
     @functools.cached_property
-    def lengths(self) -> Array:
+    def lengths(self) -> Array:  # type: ignore[override]
         return self.table.lengths(self._by)  # type: ignore[no-any-return]
 
-    def stream(self) -> TokenStream:
-        return TokenStream.of_column(self.table, self._by)
+    def index(self) -> ListIndex:
+        """Unless the table is a view, the stored offsets serve, and none of them is read."""
+        column = self.table.columns[self._by]
+        is_lists = isinstance(column, Numbers) and column.axes
+        if not (is_lists and self.table.rows is None and column.index is None):
+            return super().index()
+        outer = column.axes[0]
+        return outer if type(outer) is ListIndex else ListIndex.of_offsets(outer.arrays)
 
     def fetch(self, pieces: Pieces, offsets: Array) -> Iterator[Rows]:
         store = self.table.pieces(self._parallel, *pieces)
+        rows = np.arange(len(store), dtype=np.int64)
         for start, stop in itertools.pairwise(offsets.tolist()):
-            yield store.defer(np.arange(start, stop, dtype=np.int64))
+            yield store.defer(rows[start:stop])
 
 
-class RowDocuments:
+class RowDocuments(Documents):
     """The rows of a map-style dataset or a list. Each is read once, now, to measure it."""
 
     def __init__(
@@ -83,9 +92,6 @@ class RowDocuments:
         for name in TOKEN_FIELDS:
             if (name,) in sizes.keys() - self._parallel:
                 _check_parallel(name, np.array(sizes[name,]), by, self.lengths, numbers)
-
-    def stream(self) -> TokenStream:
-        return TokenStream.of_lengths(self.lengths)
 
     def _read(self, index: int) -> Mapping[Any, Any]:
         row: Mapping[Any, Any] = self._get(index)
@@ -202,15 +208,3 @@ def _holds_documents(tokens: Any) -> bool:
 
 def _is_list_of_rows(item: Any) -> bool:
     return isinstance(item, list) and bool(item) and isinstance(item[0], Mapping)
-
-
-def concatenated(parts: Sequence[Any]) -> Any:
-    """Batches of the same columns, one after the other."""
-    first = parts[0]
-    if isinstance(first, dict):
-        return {name: concatenated([part[name] for part in parts]) for name in first}
-    if isinstance(first, list):
-        return [entry for part in parts for entry in part]
-    if all(isinstance(part, Tensor) for part in parts):
-        return torch.cat(list(parts))
-    return Ragged.cat([Ragged(part, ()) if isinstance(part, Tensor) else part for part in parts])

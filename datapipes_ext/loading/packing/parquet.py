@@ -10,6 +10,7 @@ import numpy as np
 from ...batching.orders import Shuffler
 from ...batching.packing import Packing, Pieces
 from ...containers.dtypes import Array
+from ...containers.packed import concatenated
 from ...containers.runs import expand, lengths_of, offsets_of
 from ...sequences.token_fields import LABEL_FIELDS
 from ...tables.parquet.cursors import read_in_order
@@ -18,7 +19,7 @@ from ..model.plans import Arrays
 from ..model.step import Pass
 from ..sources.parquet import Parquet, WindowLoader
 from ..sources.windows import IN_ORDER_BYTES, Window, layout_of
-from .documents import TableDocuments, concatenated, require_field
+from .documents import TableDocuments, require_field
 from .options import PackingOptions
 from .planned import PackedRows, PlannedPacking, Seeds
 from .truncating import NONE, cut_documents, unlabelled_once_cut
@@ -68,11 +69,8 @@ class ParquetPacking(PlannedPacking):
         sizes = [lengths_of(self.pack(window, seeds).offsets) for window in self.windows(seeds)]
         firsts = offsets_of(np.array([own.sum() for own in sizes], np.int64))
         offsets = offsets_of(np.concatenate([np.empty(0, np.int64), *sizes]))
-        return (
-            offsets,
-            firsts,
-            np.array([seed % 2**64 for seed in seeds or ()], np.uint64).view(np.int64),
-        )
+        bits = np.array([seed % 2**64 for seed in seeds or ()], np.uint64)
+        return offsets, firsts, bits.view(np.int64)
 
     def arrange(self, pass_: Pass, shape: Mapping[str, int]) -> Index:
         return _PackedWindows(

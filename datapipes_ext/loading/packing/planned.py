@@ -119,6 +119,8 @@ class PlannedPacking(Order):
 class PackedRows(Index):
     """Rows, each of which is a range of *units*: pieces of documents, or tokens."""
 
+    documents: Documents  # unless a subclass has a `fetch` of its own
+
     def __init__(self, packing: PackingOptions, source: Index, size: int) -> None:
         self.packing, self.source, self.size = packing, source, size
 
@@ -131,7 +133,7 @@ class PackedRows(Index):
         raise NotImplementedError
 
     def fetch(self, starts: Array, stops: Array, counts: list[int]) -> Iterator[Any]:
-        raise NotImplementedError
+        return self.packing.batches(self.documents, *self.cut(starts, stops), counts)
 
     def _units(self, items: Items, parts: Mapping[int, str]) -> tuple[Array, Array]:
         starts, stops = self.units(as_array(items))
@@ -213,7 +215,7 @@ class FittedRows(PackedRows):
         plan: Callable[[], Arrays],
     ) -> None:
         super().__init__(packing, source, size)
-        self._documents, self._pieces, self._plan = documents, pieces, functools.cache(plan)
+        self.documents, self._pieces, self._plan = documents, pieces, functools.cache(plan)
 
     def units(self, rows: Array) -> tuple[Array, Array]:
         offsets = self._plan()[0]
@@ -222,6 +224,3 @@ class FittedRows(PackedRows):
     def cut(self, starts: Array, stops: Array) -> tuple[Pieces, Array]:
         rows = offsets_of(stops - starts)
         return self._pieces.take(self._plan()[1][expand(starts, rows)]), rows
-
-    def fetch(self, starts: Array, stops: Array, counts: list[int]) -> Iterator[Any]:
-        return self.packing.batches(self._documents, *self.cut(starts, stops), counts)

@@ -1,7 +1,7 @@
 """``overflow="wrap"``: rows that are cuts of one stream of tokens, and need no plan."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from ...batching.orders import Permutation
 from ...batching.packing import Pieces, Tally
 from ...containers.dtypes import Array
-from ...tables.tokens import TokenStream
+from ...tables.list_index import ListIndex
 from ..model.index import Index
 from ..model.orders import Order
 from ..model.seeds import seed_from
@@ -32,15 +32,15 @@ class WrappedPacking(Order):
         super().__init__(source)
         self.packing, self.shuffles = packing, packing.shuffle
         self.documents, self.document_count = documents_of(source, packing.by), len(source)
-        self.tokens = self.token_stream.size
+        self.tokens = self.token_index.items
 
     @functools.cached_property
-    def token_stream(self) -> TokenStream:
-        return self.documents.stream()
+    def token_index(self) -> ListIndex:
+        return self.documents.index()
 
     def __getstate__(self) -> dict[str, Any]:
-        # The stream looks into the table's files, which a spawned worker opens again.
-        return {name: value for name, value in vars(self).items() if name != "token_stream"}
+        # The index looks into the table's files, which a spawned worker opens again.
+        return {name: value for name, value in vars(self).items() if name != "token_index"}
 
     def options(self) -> dict[str, Any]:
         return self.packing.of_rows() | {"tokens": self.tokens}
@@ -63,6 +63,7 @@ class _WrappedRows(PackedRows):
         self._step, self._seed, self._length = step, seed, step.packing.packer.length
         self._shift = 0 if seed is None else seed % max(min(self._length, step.tokens), 1)
         super().__init__(step.packing, source, -(-step.tokens // self._length))
+        self.documents = step.documents
 
     @functools.cached_property
     def _order(self) -> Callable[[Array], Array]:
@@ -86,8 +87,5 @@ class _WrappedRows(PackedRows):
             begins = np.insert(begins, passing + 1, 0)
             ends = np.insert(ends.clip(max=end), passing + 1, ends[passing] - end)
             cuts += passing.searchsorted(cuts)
-        *pieces, offsets = self._step.token_stream.cut(begins, ends)
+        *pieces, offsets = self._step.token_index.cut(begins, ends)
         return Pieces(*pieces), offsets[cuts]
-
-    def fetch(self, starts: Array, stops: Array, counts: list[int]) -> Iterator[Any]:
-        return self.packing.batches(self._step.documents, *self.cut(starts, stops), counts)

@@ -27,7 +27,8 @@ from .stored import StoredColumn, piece_offsets
 Chunk: TypeAlias = pa.Array | list[Any]
 _WORTH_REMEMBERING = 32  # the items of a list or dict that cost more to copy than to look up
 _UNKNOWN = pa.null()  # it does not say that the column holds no numbers
-_TEXT_TYPES, _BINARY_TYPES = (pa.string(), pa.large_string()), (pa.binary(), pa.large_binary())
+_BINARY_TYPES = pa.binary(), pa.large_binary()
+TEXT_TYPES = pa.string(), pa.large_string(), *_BINARY_TYPES
 _TEXT = {str, type(None)}
 _IMMUTABLE = {*_TEXT, bytes, bool, int, float, complex, decimal.Decimal}
 _IMMUTABLE |= {datetime.datetime, datetime.date, datetime.time, datetime.timedelta}
@@ -123,7 +124,7 @@ class ObjectColumn(StoredColumn):
 
     def byte_lengths(self, entries: Array) -> Array | None:
         """The bytes in each entry, from the offsets alone, if they are text or binary."""
-        if not all(kind in _TEXT_TYPES + _BINARY_TYPES for kind in self.kinds):
+        if not all(kind in TEXT_TYPES for kind in self.kinds):
             return None
         lengths = [pc.binary_length(chunk).fill_null(0).to_numpy() for chunk in self.chunks]
         return np.concatenate(lengths, dtype=np.int64).take(entries)
@@ -182,6 +183,14 @@ class ObjectLists(StoredColumn):
     @property
     def kind(self) -> str:
         return f"list<{self.items.kind}>"
+
+
+def text_buffers(array: pa.Array) -> tuple[Array, Array]:
+    """The offsets and the bytes of an array of one of `TEXT_TYPES`, which must not be empty."""
+    _, offsets, data = array.buffers()
+    dtype = np.int32 if array.type in (pa.string(), pa.binary()) else np.int64
+    offsets = np.frombuffer(offsets, dtype, array.offset + len(array) + 1)
+    return offsets[array.offset :], np.frombuffer(data or b"", np.uint8)
 
 
 def distinct(kinds: Iterable[Any]) -> list[Any]:

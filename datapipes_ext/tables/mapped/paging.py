@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from ...containers.deferred import Selection
 from ...containers.dtypes import Array
-from ...containers.runs import choose_rows, lengths_of, offsets_of
+from ...containers.runs import choose_rows, lengths_of
 from ...kernels.gather import Chunks
 from ..columns.numbers import NumberColumn
-from ..columns.objects import ObjectColumn
+from ..columns.objects import TEXT_TYPES, ObjectColumn, text_buffers
 from ..columns.stored import Columns, StoredColumn, leaves
 from .files import CAN_ADVISE, MappedFile, will_need
 
@@ -20,7 +19,6 @@ if CAN_ADVISE:
 
 _QUIET_CALLS = 8
 _LONG_RUN_BYTES = 8 << 20
-_TEXT = [pa.string(), pa.binary(), pa.large_string(), pa.large_binary()]
 
 
 class _DiskWatch:
@@ -57,14 +55,14 @@ def _spans(column: StoredColumn, entries: Array) -> list[tuple[Array, Array]]:
     """The addresses at which each run of the entries' values starts and stops."""
     if isinstance(column, NumberColumn) and type(column.values) is Chunks:
         return [_of_numbers(column.select(entries), column.values)]
-    if isinstance(column, ObjectColumn) and all(kind in _TEXT for kind in column.kinds):
+    if isinstance(column, ObjectColumn) and all(kind in TEXT_TYPES for kind in column.kinds):
         return [_of_text(*chosen) for chosen in column.by_chunk(entries)[0]]
     return []
 
 
 def _of_numbers(chosen: Selection, values: Chunks) -> tuple[Array, Array]:
     starts, axes = choose_rows(chosen.source.axes, chosen.rows)
-    firsts = offsets_of(np.array([len(array) for array in values.arrays]))[:-1]
+    firsts = np.asarray(values.directory.firsts if len(values.arrays) > 1 else [0])
     owners = firsts.searchsorted(starts, "right") - 1
     used, places = np.unique(owners, return_inverse=True)
     bases = np.array([values.arrays[owner].ctypes.data for owner in used.tolist()], np.int64)
@@ -73,8 +71,6 @@ def _of_numbers(chosen: Selection, values: Chunks) -> tuple[Array, Array]:
 
 
 def _of_text(chunk: Any, entries: Array) -> tuple[Array, Array]:
-    _, offsets, data = chunk.buffers()
-    dtype = np.int32 if chunk.type in _TEXT[:2] else np.int64
-    offsets = np.frombuffer(offsets, dtype, chunk.offset + len(chunk) + 1)[chunk.offset :]
-    base = data.address if data else 0
-    return offsets[entries].astype(np.int64) + base, offsets[entries + 1].astype(np.int64) + base
+    offsets, data = text_buffers(chunk)
+    starts, stops = offsets[[entries, entries + 1]].astype(np.int64) + data.ctypes.data
+    return starts, stops

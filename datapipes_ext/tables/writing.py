@@ -13,11 +13,11 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 from tqdm.auto import tqdm
 
-from ...errors import describe, listed, quote
-from ..arrow_export import batch_as_arrow, stored_as_arrow
-from ..base import store_of
-from ..casting import cast, common_type, plain_type
-from ..store import Store
+from ..errors import describe, listed, quote
+from .arrow_export import batch_as_arrow, stored_as_arrow
+from .base import store_of
+from .casting import cast, common_type, plain_type
+from .store import Store
 
 # Opening a file touches each of its record batches, so they are large.
 _RECORD_BATCH_BYTES = 64 << 20
