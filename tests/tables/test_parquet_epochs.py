@@ -250,6 +250,10 @@ def test_shuffled_files_that_are_zipped_match_or_raise(tmp_path):
 
     shares, _ = read_run(shuffled("a").zip(shuffled("b")), None, 2, 2)
     assert all(a["id"].equal(b["id"]) for share in shares for a, b in share)
+    stream, indexed = shuffled("a").filter(bool), shuffled("b")
+    for pipe in stream.zip(indexed), indexed.zip(stream).map(lambda pair: pair[0]).zip(indexed):
+        pairs = list(dx.Loader(pipe, num_workers=2))
+        assert len(pairs) == 38 and all(a["id"].equal(b["id"]) for a, b in pairs)
     with pytest.raises(ValueError, match="rows that do not belong together"):
         shuffled("a").zip(shuffled("c", features=[[1.0] * 9] * 300))
     assert len(shuffled("a").zip(shuffled("c", 1, features=[[1.0] * 9] * 300))) == 38

@@ -140,13 +140,18 @@ def _aligned(sides: Sequence[Step]) -> list[Step]:
     ordered = [side for side in sides if _keeps_order(side)]
     differ = len({*map(_regrouping, ordered)}) > 1
     return [
-        Share(side, in_turns=True)
+        Share(side, in_turns=not _is_shuffled_parquet(side))
         if side.indexed
         else ShardingFilter(side)
         if differ and side in ordered
         else side
         for side in sides
     ]
+
+
+def _is_shuffled_parquet(side: Step) -> bool:
+    """If so, only Parquet with the same seed matches it, and a stream reads that in stretches."""
+    return all(step.is_slow and step.shuffles for step in side.sources())
 
 
 def _keeps_order(side: Step) -> bool:
