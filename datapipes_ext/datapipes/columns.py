@@ -7,14 +7,14 @@ from typing import Any
 from ..loading.model.shards import Shard
 from ..loading.model.step import Reader
 from ..loading.runs.progress import raising_again
-from .front import IterFront
+from .protocols import IterProtocol
 
 
-class ColumnFront(IterFront[Any]):
+class ColumnProtocol(IterProtocol[Any]):
     """It keeps no position, since counting the values of each column would double the time."""
 
     def __iter__(self) -> Iterator[Any]:
-        has_orders = self.lent is not None or self._seed is not None or self._shard != Shard()
+        has_orders = self.assigned is not None or self._seed is not None or self._shard != Shard()
         if has_orders or self._progress.is_loaded or self._progress.started:
             return super().__iter__()
         self._refuse_misuse()

@@ -22,8 +22,8 @@ from ..loading.steps.planned import sample_batches
 from ..loading.steps.shuffles import Shuffle, ShuffleBuffer
 from ..loading.steps.unzip.by_index import MapColumn, MapUnzip
 from ..loading.steps.unzip.in_order import StreamColumn, StreamUnzip
-from .columns import ColumnFront
-from .front import IterFront, MapFront
+from .columns import ColumnProtocol
+from .protocols import IterProtocol, MapProtocol
 from .stage_steps import StageSteps
 from .stream_steps import StreamSteps, check_function
 from .wrappers import is_map_style, mapped, rows_of, step_of
@@ -47,7 +47,7 @@ class PlanOptions(TypedDict, total=False):
 
 
 class IterPipe(  # type: ignore[misc]
-    IterFront[T_co], StreamSteps[T_co], StageSteps["IterPipe[Any]"], IterDataPipe[T_co]
+    IterProtocol[T_co], StreamSteps[T_co], StageSteps["IterPipe[Any]"], IterDataPipe[T_co]
 ):
     """An iter-style datapipe, as `as_datapipe`, `sample_batches` and `read_parquet` give.
 
@@ -139,11 +139,11 @@ class IterPipe(  # type: ignore[misc]
         return [_ColumnPipe(StreamColumn(self.step, unzip, column)) for column in unzip.columns]
 
 
-class _ColumnPipe(ColumnFront, IterPipe[Any]):  # type: ignore[misc]
+class _ColumnPipe(ColumnProtocol, IterPipe[Any]):  # type: ignore[misc]
     """One column of `IterPipe.unzip`."""
 
 
-class MapPipe(MapFront[T_co], StreamSteps[T_co], StageSteps["MapPipe[Any]"], MapDataPipe[T_co]):
+class MapPipe(MapProtocol[T_co], StreamSteps[T_co], StageSteps["MapPipe[Any]"], MapDataPipe[T_co]):
     """A map-style datapipe, as `as_datapipe` gives for a dataset or a sequence.
 
     >>> pipe = as_datapipe([[1], [2, 3], [4]]).batch(2).pad_nested()

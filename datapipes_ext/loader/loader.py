@@ -20,7 +20,7 @@ from ..loading.model.step import Pass
 from ..loading.runs import ranks
 from ..loading.runs.indexed import IndexedRun
 from ..loading.runs.progress import Progress, Tracked, check_even
-from ..loading.runs.run import Delivery, Run, Start
+from ..loading.runs.run import NotedBatch, Run, Start
 from ..loading.steps.mixes import source_names
 from ..sequences.joining import JoinSequences
 from ..stages import PackNested, PadNested, ToDevice, ToMultiEmbedding
@@ -228,7 +228,7 @@ class Loader:
     def _batches(self, run: Run) -> Generator[Any, None, None]:
         workers = self._workers
         with contextlib.ExitStack() as cleanup:
-            source = run.deliver(0) if workers is None else workers.read(run)
+            source = run.read_noted(0) if workers is None else workers.read(run)
             owed = run.owed(cleanup.enter_context(contextlib.closing(source)))
             if workers is not None:
                 owed = map(_unpacked, owed)
@@ -276,17 +276,19 @@ class Loader:
     prefetch_factor = None
 
 
-def _unpacked(delivery: Delivery) -> Delivery:
-    return transport.unpack(delivery[0]), delivery[1]
+def _unpacked(each: NotedBatch) -> NotedBatch:
+    return transport.unpack(each[0]), each[1]
 
 
-def _moved(owed: Iterator[Delivery], target: Target, ahead: int) -> Generator[Delivery, None, None]:
+def _moved(
+    owed: Iterator[NotedBatch], target: Target, ahead: int
+) -> Generator[NotedBatch, None, None]:
     """Move each batch. Its note comes out with it, however far the move reads ahead."""
     notes: collections.deque[Any] = collections.deque()
 
-    def take_batch(delivery: Delivery) -> Any:
-        notes.append(delivery[1])
-        return delivery[0]
+    def take_batch(each: NotedBatch) -> Any:
+        notes.append(each[1])
+        return each[0]
 
     with contextlib.closing(lookahead.move_batches(map(take_batch, owed), target, ahead)) as moved:
         for batch in moved:

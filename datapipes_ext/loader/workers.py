@@ -23,7 +23,7 @@ from ..device import transport
 from ..loading.model.seeds import seed_from
 from ..loading.model.step import Step
 from ..loading.runs.progress import run_of
-from ..loading.runs.run import Delivery, Run, Start
+from ..loading.runs.run import NotedBatch, Run, Start
 from ..loading.sources.iterables import Iterable, refuse_if_reads_once
 from .trainers import unchanged
 
@@ -46,8 +46,8 @@ class _Share(IterableDataset[Any]):
 
     def __init__(self, step: Step, start: Start, given: Any) -> None:
         self.step, self.start, self.given = step, start, given
-        # The epoch and position, where persistent workers see them change.
-        self.place = torch.zeros(2, dtype=torch.int64, device="cpu").share_memory_()
+        # The arguments of `_at`, where persistent workers see them change.
+        self.place = torch.zeros(3, dtype=torch.int64, device="cpu").share_memory_()
 
     def __iter__(self) -> Iterator[Any]:
         return self._parcels(_at(self.start, *self.place.tolist()))
@@ -55,7 +55,7 @@ class _Share(IterableDataset[Any]):
     def _parcels(self, start: Start) -> Iterator[Any]:
         worker: Any = get_worker_info()
         try:
-            for batch, note in run_of(self.step, start).deliver(worker.id):
+            for batch, note in run_of(self.step, start).read_noted(worker.id):
                 parcel = transport.pack(batch)
                 del batch
                 yield parcel, note
@@ -63,8 +63,8 @@ class _Share(IterableDataset[Any]):
             yield _sendable(error), None
 
 
-def _at(start: Start, epoch: int, position: int) -> Start:
-    return start._replace(pass_=start.pass_._replace(number=epoch), position=position)
+def _at(start: Start, epoch: int, peeks: int, position: int) -> Start:
+    return start._replace(pass_=start.pass_._replace(number=epoch, peeks=peeks), position=position)
 
 
 def _sendable(error: Exception) -> Exception:
@@ -123,7 +123,7 @@ class Workers:
 
     def _open(self, start: Start) -> Any:
         """The iterator of workers that have been told `start`. It keeps the old ones if it can."""
-        orders = _at(start, 0, 0), os.getpid()
+        orders = _at(start, 0, 0, 0), os.getpid()
         # A dataset's state may hold arrays, so restart points are not compared.
         is_same = start.restart is None and self._orders == orders and self._stop.alive
         if not (is_same and compat.workers_are_alive(self._batches)):
@@ -141,7 +141,8 @@ class Workers:
                 **options,
             )
         pass_ = start.pass_
-        self._loader.dataset.place.copy_(torch.tensor([pass_.number, start.position], device="cpu"))
+        place = pass_.number, pass_.peeks, start.position
+        self._loader.dataset.place.copy_(torch.tensor(place, device="cpu"))
         self._loader.generator.manual_seed(seed_from(pass_.seed, pass_.number, start.shard.rank))
         _forks_workers.append(None)
         try:
@@ -153,7 +154,7 @@ class Workers:
             self._stop = weakref.finalize(self, _stop, self._batches, os.getpid())
         return self._batches
 
-    def read(self, run: Run) -> Generator[Delivery, None, None]:
+    def read(self, run: Run) -> Generator[NotedBatch, None, None]:
         """This rank's batches, as parcels."""
         batches, stop = self._open(run.start), self._stop
         keep = self._options["persistent_workers"]

@@ -323,7 +323,7 @@ def test_set_epoch_reaches_persistent_workers():
 @pytest.mark.parametrize("order", [1, -1])
 def test_loaders_in_different_epochs(order):
     first, second, rows = (load(column, 0, dx.Loader) for column in columns(40, noise_in_both))
-    next(iter(first))
+    list(first)
     with pytest.raises(RuntimeError, match="epochs 0 and 1"):
         list(zip(*[first, second][::order], strict=True))
     assert values(rows) == [*range(40)]
@@ -359,3 +359,18 @@ def test_streams_that_are_sharded_after_unzip():
     unlike = first.sharding_filter().filter(bool).zip(second)
     with pytest.raises(RuntimeError, match="sharded alike"):
         list(dx.Loader(unlike, num_workers=2))
+
+
+def twice(_):
+    return (random.random(),) * 2
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_peek_at_one_loader_does_not_part_the_columns(workers):
+    options = {"num_workers": workers, "persistent_workers": bool(workers)}
+    first, second = (dx.Loader(c, **options) for c in dx.as_datapipe(range(12)).map(twice).unzip(2))
+    next(iter(first))
+    epochs = [list(loader) for loader in (second, first, first, second)]
+    assert epochs[0] == epochs[1] != epochs[2] == epochs[3]
+    first.set_epoch(5), second.set_epoch(5)
+    assert list(first) == list(second) not in epochs

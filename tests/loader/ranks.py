@@ -29,7 +29,7 @@ def workers_in_this_process():
 
     def read(self, run):
         workers = range(run.shard.workers)
-        readers = [run_of(self._step, run.start).deliver(worker) for worker in workers]
+        readers = [run_of(self._step, run.start).read_noted(worker) for worker in workers]
         for turn in itertools.zip_longest(*readers):
             yield from ((transport.pack(own[0]), own[1]) for own in turn if own is not None)
 

@@ -41,6 +41,7 @@ class Pass(NamedTuple):
     drawn: dict[Hashable, int] | None = None
     shuffles: bool = True  # false under DataLoader(shuffle=False), which turns those steps off
     is_ours: bool = True  # false under torch's DataLoader, which seeds user code and knows no epoch
+    peeks: int = 0  # how many earlier epochs were left unfinished since an epoch was last set
     folder: str | None = None  # where the processes of a rank share their plans
 
     @property

@@ -63,8 +63,8 @@ class Progress:
         """A digest of all that decides which rows share a batch."""
         return digest(outline(self._head.source, fixed=True))
 
-    def move_to(self, epoch: int) -> None:
-        self.epoch = epoch
+    def move_to(self, epoch: int, peeks: int = 0) -> None:
+        self.epoch, self._peeks = epoch, peeks
         self.started = False  # if so, a new iteration is the next epoch
         self.run: Run | None = None  # the one that is under way
         self._saved: dict[str, Any] | None = None  # the state that this epoch goes on from
@@ -76,6 +76,7 @@ class Progress:
         """Go to the start of `epoch`, unless a position in it has just been loaded."""
         if self.started or check_count("epoch", epoch) != self.epoch:
             self.move_to(check_count("epoch", epoch))
+        self._peeks = 0
 
     def skip_to(self, step: int) -> None:
         """Make the next iteration start at this step of its epoch."""
@@ -99,7 +100,7 @@ class Progress:
         return run.start.steps_before + run.steps
 
     def _start(self, readers: Start, saved: Mapping[str, Any] | None, epoch: int) -> Start:
-        start = readers._replace(pass_=readers.pass_._replace(number=epoch))
+        start = readers._replace(pass_=readers.pass_._replace(number=epoch, peeks=self._peeks))
         if saved is not None:
             start = start._replace(
                 left=saved.get("start"),
@@ -192,14 +193,14 @@ class Progress:
     def begin(self) -> None:
         """Move on to the next epoch if this one has been read from, and end any older iterator."""
         if self.started:
-            self.move_to(self.epoch + 1)
+            self.move_to(self.epoch + 1, self._peeks + 1)
         self._iteration += 1
 
     def finish(self, run: Run) -> None:
         """End the epoch. If the limit ended it, a loader with a higher one may go on from there."""
         is_cut = run.limit is not None and run.position >= run.most
         ended = self._state(run) if is_cut else None
-        self.move_to(self.epoch + 1)
+        self.move_to(self.epoch + 1, self._peeks)
         self._cut_short = ended
 
 

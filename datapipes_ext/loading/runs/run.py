@@ -19,7 +19,7 @@ from ..steps.headers import Header
 from ..steps.maps import Map, Move
 
 # A batch, and what the state is to record once it has been handed out.
-Delivery: TypeAlias = tuple[Any, Any]
+NotedBatch: TypeAlias = tuple[Any, Any]
 _END: Any = object()
 
 
@@ -87,16 +87,16 @@ class Run:
     def rows(self, number: int) -> RowNumbers:
         return iter(())
 
-    def deliver(self, worker: int) -> Generator[Delivery, None, None]:
+    def read_noted(self, worker: int) -> Generator[NotedBatch, None, None]:
         """`read`, with a note for each batch."""
         with contextlib.closing(self.read(worker)) as batches:
             for batch in batches:
                 yield batch, None
                 del batch
 
-    def owed(self, deliveries: Iterator[Delivery]) -> Iterator[Delivery]:
-        """What is still to be handed out, of all that this rank's readers deliver."""
-        return deliveries
+    def owed(self, noted: Iterator[NotedBatch]) -> Iterator[NotedBatch]:
+        """What is still to be handed out, of all that this rank's readers give."""
+        return noted
 
     def record(self, note: Any) -> None:
         """Take the note of a batch that is being handed out."""
@@ -131,7 +131,7 @@ class Run:
         """One reader's batches."""
         if self._seeds_user_code:
             self.source.announce(self.pass_.number)
-            self.source.expect_reader(self.pass_.number)
+            self.source.expect_reader(self.pass_.number - self.pass_.peeks)
         items, numbers = self._open(worker)
         maps: list[Map] = []
         stage, has_user_code = 0, self.source.has("runs_user_code")

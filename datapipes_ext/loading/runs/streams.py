@@ -20,7 +20,7 @@ from ..steps.batches import Batch, EvenBatches
 from ..steps.headers import ran_dry
 from ..steps.maps import Map, Move
 from ..steps.planned import Bucket
-from .run import Delivery, Run, Start
+from .run import NotedBatch, Run, Start
 
 _END: Any = object()
 
@@ -130,7 +130,7 @@ class StreamRun(Run):
             yield item
             del item
 
-    def deliver(self, worker: int) -> Generator[Delivery, None, None]:
+    def read_noted(self, worker: int) -> Generator[NotedBatch, None, None]:
         notes = self._notes = collections.deque()
         with contextlib.closing(self.read(worker)) as batches:
             if worker < self._saved["next"]:
@@ -148,7 +148,7 @@ class StreamRun(Run):
         has_given = self._saved["workers"][0]["given"] == self.position
         if has_given and not any(isinstance(step, Move) for step in self._maps):
             return self._unrecorded(self.read(0))
-        return self._recorded(self.deliver(0))
+        return self._recorded(self.read_noted(0))
 
     def _unrecorded(self, batches: Iterator[Any]) -> Iterator[Any]:
         try:
@@ -157,27 +157,27 @@ class StreamRun(Run):
             self._has_points = False  # the steps are past a batch that was never handed out
             raise
 
-    def _recorded(self, deliveries: Generator[Delivery, None, None]) -> Iterator[Any]:
-        with contextlib.closing(deliveries):
-            for batch, note in self.owed(deliveries):
+    def _recorded(self, noted: Generator[NotedBatch, None, None]) -> Iterator[Any]:
+        with contextlib.closing(noted):
+            for batch, note in self.owed(noted):
                 self.record(note)
                 yield batch
                 del batch
 
-    def owed(self, deliveries: Iterator[Delivery]) -> Iterator[Delivery]:
-        deliveries = filter(operator.itemgetter(1), deliveries)
+    def owed(self, noted: Iterator[NotedBatch]) -> Iterator[NotedBatch]:
+        noted = filter(operator.itemgetter(1), noted)
         for done in range(sum(own["given"] for own in self._saved["workers"]), self.position):
-            _, note = next(deliveries, (None, None))
+            _, note = next(noted, (None, None))
             if note is None and self.shard.ranks == 1:
                 raise _ended_early(self.position, done)
             if note is None:  # another rank may have had a batch more
                 return
             self.record(note)
         steps = self.position
-        for delivery in itertools.islice(deliveries, max(self.most - steps, 0)):
+        for each in itertools.islice(noted, max(self.most - steps, 0)):
             steps += 1
-            yield delivery
-            del delivery
+            yield each
+            del each
         if self.source.endless and steps < self.most and (steps or self.shard.ranks > 1):
             raise ran_dry(f"rank {self.shard.rank}", steps)
 

@@ -29,7 +29,7 @@ class OurPipe:
     """What a pipe of ours is to a graph of torch's that reads it."""
 
     step: Step
-    lent: tuple[Step, Reader] | None = None  # what to read, while such a graph is running
+    assigned: tuple[Step, Reader] | None = None  # what to read, while such a graph is running
 
 
 class _Node(NamedTuple):
@@ -124,12 +124,12 @@ class TorchGraph(Step):
 
         def call(function: Callable[..., Any], *arguments: Any) -> Any:
             for pipe, what_to_read in inputs:
-                pipe.lent = what_to_read
+                pipe.assigned = what_to_read
             try:
                 return function(*arguments)
             finally:
                 for pipe, _ in inputs:
-                    pipe.lent = None
+                    pipe.assigned = None
 
         return call if inputs else operator.call
 

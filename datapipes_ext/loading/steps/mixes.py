@@ -176,7 +176,8 @@ class Mix(Step):
     ) -> tuple[Iterator[Any], Iterator[Any]]:
         """One reader's items in its first pass over a source, and in all later ones."""
         epoch, own = reader.pass_.number, of_input(position, number)
-        numbers = itertools.chain([epoch], itertools.count((epoch + 1) * PASSES_PER_EPOCH))
+        later = (epoch + 1) * PASSES_PER_EPOCH % 2**31  # a dataset may seed NumPy with it
+        numbers = itertools.chain([epoch], itertools.count(later))
         reader = reader._replace(pass_=self._pass_of(number, reader.pass_))
         passes = stream_passes(self.inputs[number], reader, own, numbers, rotates=True)
         return iter(()) if own.get("passes") else next(passes), until_empty(passes, reader)

@@ -23,7 +23,7 @@ _MERGED_BYTES, _WHOLE_GROUP_BYTES, _AHEAD_BYTES = 8 << 20, 256 << 20, 96 << 20
 
 
 class _Cursor:
-    """How far a lane has decoded."""
+    """How far a queue has decoded."""
 
     def __init__(self) -> None:
         self.batches: Iterator[pa.RecordBatch] = iter(())
@@ -40,22 +40,24 @@ class Pass:
         self._cursors: list[_Cursor] = []
         self._ahead: dict[int, Future[Iterator[pa.RecordBatch]]] = {}  # by first row group
 
-    def read(self, lanes: Sequence[Sequence[range]], piece: int, *, in_order: bool) -> pa.Table:
-        """The rows of each lane's ranges, one after the other, decoded `piece` rows at a time.
+    def read(self, queues: Sequence[Sequence[range]], piece: int, *, in_order: bool) -> pa.Table:
+        """The rows of each queue's ranges, one after the other, decoded `piece` rows at a time.
 
-        A lane is quickest if it goes on where it stopped in the last call. `in_order` says that
+        A queue is quickest if it goes on where it stopped in the last call. `in_order` says that
         the rows after these will be wanted next.
         """
-        if len(self._cursors) != len(lanes):
-            self._cursors = [_Cursor() for _ in lanes]
+        if len(self._cursors) != len(queues):
+            self._cursors = [_Cursor() for _ in queues]
 
-        def read_lane(lane: int) -> list[pa.RecordBatch]:
-            cursor = self._cursors[lane]
-            return [b for rows in lanes[lane] for b in self._pieces(cursor, rows, piece, in_order)]
+        def read_queue(queue: int) -> list[pa.RecordBatch]:
+            cursor = self._cursors[queue]
+            return [
+                b for rows in queues[queue] for b in self._pieces(cursor, rows, piece, in_order)
+            ]
 
         waits = self.files.is_remote and not in_order
         try:
-            pieces = [b for own in side_by_side(read_lane, range(len(lanes)), waits) for b in own]
+            pieces = [b for own in side_by_side(read_queue, range(len(queues)), waits) for b in own]
         except ValueError:
             self._decoder.check_unchanged()  # a change can look like damage
             raise

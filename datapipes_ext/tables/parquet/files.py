@@ -132,11 +132,11 @@ class ParquetFiles:
             checksum.update(data)
         return checksum.hexdigest()
 
-    def warn_if_poorly_shuffled(self, window_rows: int, lanes: int) -> None:
+    def warn_if_poorly_shuffled(self, window_rows: int, queues: int) -> None:
         """Warn if windows of so many rows, from so many open row groups, mix the rows little."""
         # The size of the group that holds the average row.
         typical = sum(group.rows**2 for group in self.groups) / max(self.rows, 1)
-        mixed = min(lanes, round(self.rows / max(typical, 1)))
+        mixed = min(queues, round(self.rows / max(typical, 1)))
         if mixed < _FEW_GROUPS and window_rows < _SMALL_SHARE * typical * mixed:
             warnings.warn(
                 f"shuffle=True keeps much of the order of {self.files[0].path}: its row groups "

@@ -177,10 +177,7 @@ _OWN_GENERATOR = (
     "the source makes both with a generator of its own, and they are read in different processes "
     "or more than buffer_size={} rows apart"
 )
-_OTHER_EPOCHS = (
-    "both are random, and their loaders are in epochs {} and {}. Each new iteration of a Loader is "
-    "its next epoch, unless you call set_epoch"
-)
+_OTHER_EPOCHS = "both are random, and their loaders are in epochs {} and {}. Call set_epoch on both"
 
 
 class MapColumn(Column, Order):
@@ -218,7 +215,7 @@ class MapColumn(Column, Order):
 class _Values(ColumnIndex):
     def __init__(self, step: MapColumn, pass_: Pass) -> None:
         super().__init__(step.source.index(pass_))
-        self._step, self._number = step, pass_.number
+        self._step, self._number = step, pass_.number - pass_.peeks
         self._is_loader = pass_.is_seeded and pass_.is_ours
 
     @functools.cached_property

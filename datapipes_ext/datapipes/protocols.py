@@ -23,7 +23,7 @@ T_co = TypeVar("T_co", covariant=True)
 _USE_LOADER = "Save and load the state of a datapipes_ext.Loader instead."
 
 
-class MapFront(OurPipe, Generic[T_co]):
+class MapProtocol(OurPipe, Generic[T_co]):
     def __init__(self, step: Step) -> None:
         self.step = step
 
@@ -51,7 +51,7 @@ class MapFront(OurPipe, Generic[T_co]):
     __str__ = __repr__
 
 
-class IterFront(OurPipe, Generic[T_co]):
+class IterProtocol(OurPipe, Generic[T_co]):
     """Outside the datapipe class, where torch would wrap `__iter__` at a microsecond an item.
 
     Torch's traversal does not look into a step, so the last pipe takes the hooks for all.
@@ -77,8 +77,8 @@ class IterFront(OurPipe, Generic[T_co]):
         return Start(Pass(drawn={}), self._shard)
 
     def __len__(self) -> int:
-        if self.lent is not None:
-            count = self.lent[0].count(self.lent[1])
+        if self.assigned is not None:
+            count = self.assigned[0].count(self.assigned[1])
             if count is None or count == ENDLESS:
                 raise TypeError("The length of this pipe is not known, or it has no end.")
             return count
@@ -86,8 +86,8 @@ class IterFront(OurPipe, Generic[T_co]):
         return len(range(self._shard.worker, steps, self._shard.workers))
 
     def __iter__(self) -> Iterator[T_co]:
-        if self.lent is not None:
-            return self.lent[0].items(self.lent[1], {})
+        if self.assigned is not None:
+            return self.assigned[0].items(self.assigned[1], {})
         self._refuse_misuse()
         self.step.expect_reader()
         seed, self._seed = self._seed, None
