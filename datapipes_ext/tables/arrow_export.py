@@ -81,6 +81,8 @@ def _given_as_arrow(values: Any, path: Path) -> pa.Array:
         return pa.StructArray.from_arrays(fields, list(values))
     if (column := read_by_arrow(values)) is not None:
         return column.combine_chunks()
+    if type(values) is list and all(isinstance(value, Mapping) for value in values):
+        return batch_as_arrow(values).to_struct_array().combine_chunks()  # which hold tensors
     return stored_as_arrow(store_given(values, path), np.arange(len(values)))
 
 

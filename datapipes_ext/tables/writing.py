@@ -82,7 +82,7 @@ def _batches_of(data: Any) -> tuple[Iterable[Any], int | None]:
 
 
 def _with_schema(reader: pa.RecordBatchReader) -> Iterator[Any]:
-    yield reader.schema.empty_table()  # in case there are no rows
+    yield pa.Table.from_batches([], reader.schema)  # in case there are no rows
     yield from reader
 
 

@@ -407,3 +407,14 @@ def test_nanoseconds_survive_batches_of_python_objects(tmp_path):
     table = dx.Table.from_arrow({"at": times, "gap": pa.array([None, 1], pa.duration("ns"))})
     for data in (table.sample_batches(1), table[:], dx.Table.from_rows(table)):
         assert dx.Table.write(data, tmp_path / "a.arrow")[:] == table[:]
+
+
+def test_a_stream_of_tensors_is_written(tmp_path):
+    values = np.arange(12.0).reshape(2, 2, 3)
+    arrow = pa.table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(values)})
+    assert dx.Table.write(arrow, tmp_path / "a.arrow")["x"].tolist() == values.tolist()
+
+
+def test_an_empty_list_beside_a_tensor_in_a_record_takes_the_type_of_later_ones(tmp_path):
+    batches = [[{"x": {"words": words, "ids": torch.tensor([1])}}] for words in ([], ["a"])]
+    assert dx.Table.write(batches, tmp_path / "a.arrow")["x"]["words"] == [[], ["a"]]

@@ -325,3 +325,13 @@ def test_token_files_mix_with_a_corpus_that_has_other_columns(tmp_path):
     rows = {name: table.pack_sequences(2, overflow="wrap") for name, table in corpora.items()}
     (batch,) = dx.mix(rows).batch(2).join_sequences(attention="positions")
     assert sorted(batch["input_ids"].tolist()) == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize("name", ["train.bin.gz", "meta.pkl"])
+def test_a_file_of_another_format_is_not_read_as_bare_tokens(tmp_path, name):
+    for own in ("train.ds", "val"):
+        (tmp_path / own).write_bytes(bytes(4))
+    assert len(dx.Table.from_tokens(tmp_path / "*", dtype="uint16")) == 2
+    (tmp_path / name).write_bytes(bytes(4))
+    with pytest.raises(ValueError, match=f"{name} as tokens: .* does not hold bare tokens"):
+        dx.Table.from_tokens(tmp_path / "*", dtype="uint16")

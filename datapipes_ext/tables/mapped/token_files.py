@@ -27,6 +27,10 @@ _INDEX_HEADER = struct.Struct("<9sQBQQ")
 _INDEX_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _LLM_C_VERSIONS, _LLM_C_HEADER_BYTES = {20240520: 1, 20240801: 7}, 1024
 _NPY_MAGIC, _NPY_HEADER_BYTES = b"\x93NUMPY", 1 << 14
+# Bare tokens have no mark, so a glob could make tokens of archives and notes.
+_OTHER_FORMATS = re.compile(
+    r"\.(gz|zstd?|bz2|xz|lz4|zip|tar|npz|pt|pkl|safetensors|parquet|arrow|jsonl?|csv|txt|md|py)$"
+)
 _TOKENS_AT_ONCE = 1 << 20
 _TOKENS_IN_DIGEST = 256
 
@@ -98,6 +102,10 @@ class TokenFile:
         data = self.file.bytes
         if data[: len(_NPY_MAGIC)].tobytes() == _NPY_MAGIC:
             return self._read_npy_header()
+        if suffix := _OTHER_FORMATS.search(self.path):
+            raise self._error(
+                f"a {suffix[0]} file does not hold bare tokens. Unpack it, or name other files"
+            )
         magic, version, count = (_number(data[at : at + 4]) for at in (0, 4, 8))
         # Some forks write uint32 under the number for uint16, so the size decides.
         fitting = [n for n in (2, 4) if len(data) == _LLM_C_HEADER_BYTES + n * count]
