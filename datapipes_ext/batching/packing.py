@@ -26,8 +26,7 @@ class Pieces(NamedTuple):
     sizes: Array
 
     def take(self, chosen: Array) -> "Pieces":
-        documents = self.documents[chosen].astype(np.int64, copy=False)
-        return Pieces(documents, self.firsts[chosen], self.sizes[chosen])
+        return Pieces(*(array[chosen].astype(np.int64, copy=False) for array in self))
 
 
 class Packing(NamedTuple):
@@ -96,7 +95,7 @@ class Packer:
     def pack(self, pieces: Pieces, shuffler: Shuffler | None) -> Packing:
         if self.overflow == "wrap":
             return self._wrap(pieces, shuffler)
-        sizes = pieces.sizes
+        sizes = pieces.sizes.astype(np.int64, copy=False)
         slots, offsets, ends = self._fill(sizes, shuffler)
         rows = len(offsets) - 1
         # The rows come longest document first, and have to be spread over the epoch.
@@ -146,7 +145,7 @@ class Packer:
         below = np.maximum(np.arange(len(counts)) - (counts == 0), 0)
         wishes = _NO_WISHES
         if shuffler and _is_sparse(counts):
-            wishes = sizes[shuffler.permutation(len(sizes))]
+            wishes = sizes[shuffler.permutation(len(sizes))].astype(np.int64, copy=False)
         slots, offsets = np.empty(len(sizes), np.int64), np.empty(len(sizes) + 1, np.int64)
         rows = sequences.fill_rows(counts, below, self.length, wishes, slots, offsets)
         return slots, offsets[: rows + 1], ends

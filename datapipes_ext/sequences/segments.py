@@ -16,12 +16,13 @@ from ..kernels import sequences
 Values: TypeAlias = Array | Tensor
 
 _MAX_CELLS = 2**31 - 1  # attention kernels take int32 boundaries
+_CPU = torch.device("cpu")
 _NONE = np.empty(0, np.int32)
 _WIDENED = frozenset(map(np.dtype, ["int32", "int64", "uint16", "uint32"]))
 
 
 def _uses_loops(device: torch.device) -> bool:
-    return device.type == "cpu"
+    return device == _CPU
 
 
 class Segments:

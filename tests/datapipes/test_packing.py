@@ -3,6 +3,7 @@
 import itertools
 import json
 import pickle
+import tracemalloc
 
 import numpy as np
 import pyarrow as pa
@@ -298,3 +299,17 @@ def test_text_that_is_null_throughout_a_packed_batch_stays_a_list():
     table = dx.Table.from_arrow({"input_ids": [[1], [2]], "note": pa.nulls(2, pa.string())})
     (batch,) = table.pack_sequences(2).pad_nested()
     assert batch["note"] == [[None, None]]
+
+
+def test_a_plan_keeps_about_sixteen_bytes_for_each_document():
+    offsets = np.arange(0, 4_000_000, 20)
+    table = dx.Table.from_arrow(
+        {"input_ids": pa.LargeListArray.from_arrays(offsets, np.zeros(offsets[-1], np.int8))}
+    )
+    list(table.take([0]).pack_sequences(512, shuffle=True))  # for its imports
+    tracemalloc.start()
+    batches = iter(table.pack_sequences(512, overflow="truncate", shuffle=True).header(1))
+    next(batches)
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert kept < 22 * len(table)

@@ -146,7 +146,7 @@ def _source_signature(step: Gather | Planned, version: int) -> str:
         return _parquet().signature(rows, version)  # type: ignore[no-any-return]
     if is_packed(step):
         lengths = rows.documents.lengths if not rows.source.is_slow else rows.lengths
-        documents = f"{len(lengths)} documents, lengths={zlib.crc32(lengths.tobytes()):08x}"
+        documents = f"{len(lengths)} documents, lengths={zlib.crc32(lengths.astype('i8')):08x}"
         own = f"pack_sequences({_packing_options(rows)}, {documents})"
         if not (files := rows.source).is_slow:
             return own

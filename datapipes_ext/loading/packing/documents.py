@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ...batching.orders import compact
 from ...batching.packing import Pieces
 from ...collate.batches import collate
 from ...collate.options import AS_IT_IS
@@ -52,7 +53,7 @@ class TableDocuments(Documents):
 
     @functools.cached_property
     def lengths(self) -> Array:  # type: ignore[override]
-        return self.table.lengths(self._by)  # type: ignore[no-any-return]
+        return compact(self.table.lengths(self._by))
 
     def index(self) -> ListIndex:
         """Unless the table is a view, the stored offsets serve, and none of them is read."""

@@ -68,7 +68,7 @@ class PlannedPacking(Order):
 
     @functools.cached_property
     def checksum(self) -> str:
-        return f"{zlib.crc32(np.ascontiguousarray(self.lengths_to_pack).data):08x}"
+        return f"{zlib.crc32(np.ascontiguousarray(self.lengths_to_pack, np.int64).data):08x}"
 
     @functools.cached_property
     def _trial(self) -> tuple[int, Seeds]:
@@ -166,9 +166,9 @@ class FittedPacking(PlannedPacking):
         self.documents = documents_of(source, packing.by)
         unlabelled = unlabelled_once_cut(self.documents, packing)
         super().__init__(source, packing, self.documents.lengths, unlabelled)
-        documents, firsts, sizes = packing.packer.cut(self.lengths_to_pack)
-        firsts = firsts if firsts.any() else np.broadcast_to(np.int64(0), len(firsts))
-        self.pieces = Pieces(compact(documents), firsts, sizes)
+        documents, firsts, sizes = map(compact, packing.packer.cut(self.lengths_to_pack))
+        firsts = firsts if firsts.any() else np.broadcast_to(np.int32(0), len(firsts))
+        self.pieces = Pieces(documents, firsts, sizes)
 
     @functools.cached_property
     def row_count_varies(self) -> bool:
