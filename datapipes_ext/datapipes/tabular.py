@@ -96,6 +96,8 @@ class Table(BaseTable):
         """
         if isinstance(data, Mapping) or _is_hugging_face(data, "Dataset"):
             data = cls.from_arrow(data)
+        elif _is_hugging_face(data, "IterableDataset"):
+            data = data.iter(256)  # each of its rows would pass for a batch of columns
         return cls.open(write(data, path))
 
     @classmethod

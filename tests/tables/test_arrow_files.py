@@ -418,3 +418,9 @@ def test_a_stream_of_tensors_is_written(tmp_path):
 def test_an_empty_list_beside_a_tensor_in_a_record_takes_the_type_of_later_ones(tmp_path):
     batches = [[{"x": {"words": words, "ids": torch.tensor([1])}}] for words in ([], ["a"])]
     assert dx.Table.write(batches, tmp_path / "a.arrow")["x"]["words"] == [[], ["a"]]
+
+
+def test_a_streaming_dataset_is_written_as_its_rows(tmp_path):
+    texts = datasets.Dataset.from_dict({"text": ["ab", "c"] * 200}).to_iterable_dataset()
+    tokens = texts.map(lambda row: {"ids": [*row["text"].encode()]}, remove_columns="text")
+    assert dx.Table.write(tokens, tmp_path / "a.arrow")["ids"].tolist() == [[97, 98], [99]] * 200
