@@ -56,14 +56,15 @@ def prepare(folder):
             print(f"{name}: {len(table):,} documents, {table.lengths('input_ids').sum():,} tokens")
 
 
-def make_loader(folder, weights, steps, device):
+def make_loader(folder, weights, steps, model, device):
     tables = {name: dx.Table.open(folder / f"{name}.arrow") for name in weights}
     rows = {
         name: table.pack_sequences(LENGTH, overflow="wrap", shuffle=True)
         for name, table in tables.items()
     }
     # All rows have as many tokens, so the weights are shares of the tokens.
-    batches = dx.mix(rows, weights, stop="never").batch(ROWS).join_sequences(attention="mask")
+    mixed = dx.mix(rows, weights, stop="never")
+    batches = mixed.batch(ROWS).join_sequences(model=model, attention="mask")
     pipe = batches.batch(max(MICRO_BATCHES // dist.get_world_size(), 1)).header(steps)
     return dx.Loader(pipe, num_workers=1, device=device)
 
@@ -113,7 +114,8 @@ def main(folder, weights, steps, crash_at):
     dist.barrier()
 
     torch.manual_seed(0)
-    loader, model = make_loader(folder, weights, steps, device), Model().to(device)
+    model = Model().to(device)
+    loader = make_loader(folder, weights, steps, model, device)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
     parts = {"model": model, "optimizer": optimizer, "loader": loader}
     path, step = folder / "checkpoint.pt", 0

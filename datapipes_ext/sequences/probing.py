@@ -63,6 +63,11 @@ class _Probe:
         self.refused_keys: set[str] = set()
         parameters = inspect.signature(model.forward).parameters.values()
         self.required_keys = {each.name for each in parameters if each.default is each.empty}
+        if attention is None and "attention_mask" in self.required_keys:
+            raise TypeError(
+                f"{self.name} cannot run without an attention_mask, so nothing shows whether it "
+                'is causal. Pass attention="mask" or attention="bidirectional" beside model.'
+            )
         self.before, self.other_before, self.document, self.after, self.other_after = _documents(
             _vocabulary_size(model, self.config), [_BEFORE, _BEFORE, _SIZE, _AFTER, _AFTER]
         )

@@ -234,6 +234,16 @@ def test_the_model_is_tried_once_and_is_not_kept():
     assert alive() is None and "attention_mask" in stage(DOCUMENTS) and len(list(pipe)) == 2
 
 
+def test_a_module_that_needs_a_mask_is_checked_once_the_kind_is_named():
+    class NeedsMask(Causal):
+        def forward(self, input_ids, position_ids, attention_mask):
+            return super().forward(input_ids, position_ids, attention_mask)
+
+    with pytest.raises(TypeError, match='attention="mask" or attention="bidirectional"'):
+        dx.JoinSequences(model=NeedsMask())
+    assert "attention_mask" in dx.join_sequences(DOCUMENTS, model=NeedsMask(), attention="mask")
+
+
 def test_a_compiled_model_is_not_compiled_for_the_trial():
     graphs = []
     options = {"backend": lambda graph, _: graphs.append(graph) or graph}
