@@ -14,7 +14,7 @@ from . import dtypes
 from .container import Container
 from .indexing import is_everything, positions, single_index
 from .placement import move
-from .runs import place_runs, suits_compiled_loop, take
+from .runs import take
 
 
 class MultiEmbeddingTensor(Container):
@@ -459,16 +459,7 @@ def _select_cells(
         return values if rows is None else _select_rows(values, rows), tuple(
             [b - first for b in kept]
         )
-    starts = [bounds[column] for column in columns]
-    widths = [bounds[column + 1] - bounds[column] for column in columns]
-    kept = tuple(itertools.accumulate(widths, initial=0))
     values = values if rows is None else _select_rows(values, rows)
-    if not torch.compiler.is_compiling() and suits_compiled_loop(values):
-        # Each cell that is kept is a run of the flat values.
-        row = np.arange(len(values), dtype=np.int64)[:, None]
-        firsts = (row * values.shape[1] + np.array(starts, np.int64)).ravel()
-        offsets = np.append(row * kept[-1] + np.array(kept[:-1], np.int64), len(values) * kept[-1])
-        shape = len(values), kept[-1]
-        return place_runs(values.reshape(-1), firsts, offsets, offsets, shape), kept
-    parts = [values[:, start : start + width] for start, width in zip(starts, widths, strict=True)]
+    parts = [values[:, bounds[column] : bounds[column + 1]] for column in columns]
+    kept = tuple(itertools.accumulate([part.shape[1] for part in parts], initial=0))
     return torch.cat(parts, dim=1) if parts else values[:, :0], kept
