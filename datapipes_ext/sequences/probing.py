@@ -265,7 +265,10 @@ class _Probe:
         offsets = (offsets_of(np.array([*map(len, each)])) for each in (rows, documents))
         segments = Segments(next(offsets), next(offsets), length, self.device)
         tokens = torch.tensor([token for each in documents for token in each], device=self.device)
-        return {"input_ids": segments.spread_as_int64(tokens, 0), **form.boundaries(segments)}
+        inputs = {"input_ids": segments.spread_as_int64(tokens, 0), **form.boundaries(segments)}
+        if "labels" in self.required_keys:
+            inputs["labels"] = inputs["input_ids"].clone()
+        return inputs
 
     def _run(self, inputs: Mapping[str, Any]) -> Tensor:
         """The model's outputs, as ``[rows, tokens, values]``."""

@@ -77,6 +77,12 @@ class Wrapper(nn.Module):
         return self.inner(**inputs)
 
 
+class NeedsLabels(Causal):
+    def forward(self, input_ids, labels, position_ids=None, attention_mask=None):
+        logits = super().forward(input_ids, position_ids, attention_mask)
+        return F.cross_entropy(logits[:, :-1].mT, labels[:, 1:]), logits
+
+
 class IgnoresTheMask(Causal):
     def forward(self, input_ids, position_ids=None, **_):
         return super().forward(input_ids, position_ids)
@@ -149,6 +155,13 @@ def test_a_module_gets_the_form_and_the_keys_that_it_takes(kind, keys, dtype):
 def test_a_module_that_no_form_suits_is_refused(kind, reason, dtype):
     with pytest.raises(ValueError, match=f"(?s)for_tokenizer.*additive mask, [^\n]*{reason}"):
         dx.JoinSequences(model=kind().to(dtype))
+
+
+def test_a_module_may_require_its_labels():
+    model = NeedsLabels().eval()
+    _, logits = model(**dx.join_sequences(DOCUMENTS, model=model))
+    alone = [Causal.forward(model, torch.tensor([ids]))[0] for ids in DOCUMENTS]
+    torch.testing.assert_close(logits[0], torch.cat(alone))
 
 
 def test_a_module_that_needs_one_row_gets_no_more():
