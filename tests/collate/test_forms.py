@@ -160,6 +160,24 @@ def test_a_null_that_pandas_has_read_as_nan_is_filled(column, expected, tmp_path
     assert listed(dx.pad_nested(frame, fill_null=-1)) == {"x": expected}
 
 
+def test_fill_null_leaves_the_text_of_a_pandas_column_as_it_is():
+    frame = pa.table({"words": [["a", "b"], ["c"]]}).to_pandas()
+    words = dx.pad_nested(frame, fill_null=-1)["words"]
+    assert [row.tolist() for row in words] == [["a", "b"], ["c"]]
+
+
+@pytest.mark.parametrize("cut", [3, 3.5, np.int32(3)])
+def test_a_cut_may_leave_only_nulls(cut):
+    batch = dx.pad_nested([[None, cut], []], max_length=1, fill_null=-1)
+    assert batch.tolist() == [[-1], [0]]
+    assert batch.dtype == dx.pad_nested([[None], []], fill_null=-1).dtype
+
+
+def test_a_batch_of_only_nulls_takes_the_padding_of_floats():
+    rows = [{"x": [None, None]}, {"x": [None]}]
+    assert dx.pad_nested(rows, 0.5, fill_null=-1)["x"].tolist() == [[-1, -1], [-1, 0.5]]
+
+
 def test_a_nan_in_arrow_is_a_number():
     assert dx.pad_nested(pa.array([[NAN]]), fill_null=-1).isnan().all()
 

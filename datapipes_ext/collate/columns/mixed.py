@@ -35,9 +35,12 @@ def pack(rows: list[Any], plan: ColumnPlan) -> Packed:
     if not all(is_number(items[positions[0]]) for positions in by_type.values()):
         raise Misfit
     fill = plan.options.fill_null
-    if missing is not None and fill is not None and not (by_type or plan.field.leaf_types):
-        raise Misfit(plan.field._replace(dtype=frozenset({type(fill)})))  # its only number
-    check_leaf_types({leaf_type(items[positions[0]]) for positions in by_type.values()}, plan)
+    if by_type or missing is None or fill is None:
+        check_leaf_types({leaf_type(items[positions[0]]) for positions in by_type.values()}, plan)
+    elif not plan.field.leaf_types:
+        # The fills are its only numbers, so its dtype must hold both.
+        pads_floats = plan.pads and plan.axes and type(plan.options.padding) is float
+        raise Misfit(plan.field._replace(dtype=frozenset({float if pads_floats else type(fill)})))
     groups = []
     for positions in by_type.values():
         chosen = items if len(positions) == len(items) else [items[i] for i in positions.tolist()]

@@ -104,6 +104,6 @@ def _with_nulls(item: Any) -> Any:
     if type(item) is not np.ndarray or not item.ndim:
         return item
     if item.dtype == object:
-        return [*map(_with_nulls, item)]
+        return np.fromiter(map(_with_nulls, item.flat), object, item.size).reshape(item.shape)
     is_null = np.isnan(item) if item.dtype.kind == "f" else np.False_
     return np.ma.masked_array(item, is_null) if is_null.any() else item
