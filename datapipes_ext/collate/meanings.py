@@ -28,6 +28,18 @@ _FOLLOWERS = {
     "shift_labels": IGNORED,
 }
 _KNOWN = (*_INPUTS, *_FOLLOWERS, "labels", "pixel_values")
+# The sound and pictures of a prompt, which a size in tokens is not meant for.
+_MEDIA = (
+    "input_values",
+    "input_features",
+    "input_features_mask",
+    "feature_attention_mask",
+    "pixel_values_videos",
+    "pixel_mask",
+    "pixel_attention_mask",
+    "grid_thw",
+    "image_sizes",
+)
 _OTHER_NAMES = {"label": "labels", "label_ids": "labels"}  # which for_tokenizer replaces
 
 
@@ -46,7 +58,10 @@ def interpret(key: Any, record: Mapping[Any, Column]) -> Options:
         return options
     prefix, name = _parse(output_key(key, record))
     source, lead = input_of(prefix, record)
-    if name == "pixel_values" and any(_parse(other)[1] == "input_ids" for other in record):
+    is_media = key.endswith(_MEDIA) or (name == "attention_mask" and source in _MEDIA)
+    if options.tokenizer and is_media and _has_ids(record):
+        options = options.without(set(SIZES) - options.named)
+    if name == "pixel_values" and _has_ids(record):
         plain = {*PER_AXIS, "padding", "mask", "counts", "ndim", "ragged_axes"} - options.named
         return options.without(plain)
     is_ints = all(map(_is_integer, field.leaf_types))
@@ -227,6 +242,10 @@ def _parse(key: Any) -> tuple[str, str]:
         if key == name or key.endswith(f"_{name}"):
             return key.removesuffix(name), name
     return "", ""
+
+
+def _has_ids(record: Mapping[Any, Column]) -> bool:
+    return any(_parse(key)[1] == "input_ids" for key in record)
 
 
 def _is_integer(leaf_type: Any) -> bool:

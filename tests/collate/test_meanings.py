@@ -322,6 +322,21 @@ class TestForTokenizer:
         assert batch["weights"] == [[0, 0, 1, 2], [0, 0, 0, 4]]
         assert collate(plus(TOKENS, image=torch.ones(2, 3, 5, 5)))["image"].shape == (2, 3, 5, 5)
 
+    @pytest.mark.parametrize("options", [{"max_length": 2}, {"multiple_of": 8}], ids=str)
+    def test_a_plain_size_leaves_the_sound_and_pictures_of_a_prompt_alone(self, options):
+        shapes = {
+            "audio_input_values": (13,),
+            "audio_attention_mask": (13,),
+            "input_features": (6, 13),
+            "feature_attention_mask": (13,),
+            "pixel_values_videos": (5, 7),
+            "image_grid_thw": (3, 3),
+        }
+        rows = plus(TOKENS, **{name: [torch.ones(shape)] * 2 for name, shape in shapes.items()})
+        batch = dx.PadNested.for_tokenizer(self.tokenizer, **options)(rows)
+        assert {name: batch[name].shape[1:] for name in shapes} == shapes
+        assert batch["input_ids"].shape == batch["attention_mask"].shape == (2, *options.values())
+
     def test_a_label_that_is_none_in_every_row_is_left_out(self):
         collate = dx.PadNested.for_tokenizer(self.tokenizer)
         assert "labels" not in collate(plus(TOKENS, labels=[None, None]))
