@@ -1,5 +1,6 @@
 """Which tokens a model learns from: the one rule for labels, in padding and in joining."""
 
+import copy
 import warnings
 from collections.abc import Iterable, MutableMapping
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..containers.dtypes import Array
+from ..containers.padded import Padded
 from ..errors import quote
 
 IGNORED = -100
@@ -45,23 +47,32 @@ def finish_padded(batch: Any, *, may_be_cut: bool) -> None:
     """Apply each loss mask of a padded batch to the labels that have its prefix."""
     if not isinstance(batch, MutableMapping):
         return
-    for key, value in batch.items():
-        if isinstance(value, dict):
-            finish_padded(value, may_be_cut=may_be_cut)
-        elif isinstance(key, str) and key.endswith("labels") and _are_token_labels(value):
-            prefix = key.removesuffix("labels")
-            names = [prefix + name for name in LOSS_MASKS]
-            masks = {name: batch[name] for name in names if isinstance(batch.get(name), Tensor)}
+    for key, given in batch.items():
+        if isinstance(given, dict):
+            finish_padded(given, may_be_cut=may_be_cut)
+        elif isinstance(key, str) and key.endswith("labels") and _are_token_labels(_data(given)):
+            labels, prefix = _data(given), key.removesuffix("labels")
+            found = {prefix + name: _data(batch.get(prefix + name)) for name in LOSS_MASKS}
+            masks = {name: mask for name, mask in found.items() if isinstance(mask, Tensor)}
             for name, mask in masks.items():
-                if mask.shape != value.shape:
+                if mask.shape != labels.shape:
                     raise ValueError(
                         f"Field {quote(name)} says which of {quote(key)} count, but it is padded "
-                        f"to {tuple(mask.shape)} and they to {tuple(value.shape)}. Give both a "
+                        f"to {tuple(mask.shape)} and they to {tuple(labels.shape)}. Give both a "
                         "value for each token, or rename the mask."
                     )
-            batch[key] = masked(value, masks.values())
+            labels = masked(labels, masks.values())
+            if isinstance(given, Padded):
+                batch[key] = copy.copy(given)
+                batch[key].data = labels
+            else:
+                batch[key] = labels
             if masks or may_be_cut:
-                warn_if_none(batch[key])
+                warn_if_none(labels)
+
+
+def _data(value: Any) -> Any:
+    return value.data if isinstance(value, Padded) else value
 
 
 def _are_token_labels(value: Any) -> bool:

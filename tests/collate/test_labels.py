@@ -30,6 +30,12 @@ def test_a_mask_of_zero_makes_the_label_ignored(form, mask):
     assert dx.pad_nested(batch)["labels"].tolist() == [[5, 6, 7], [3, 4, -100]]
 
 
+@pytest.mark.parametrize("mask", [True, {"labels": True}, {"completion_mask": True}], ids=str)
+def test_the_rule_holds_for_fields_that_come_with_their_padding_masks(mask):
+    labels = dx.PadNested.for_tokenizer(TOKENIZER, mask=mask)(chats())["labels"]
+    assert labels.data.tolist() == [[-100, -100, 7], [-100, 4, -100]]
+
+
 def test_a_mask_is_for_the_labels_beside_it():
     rows = [
         chosen | {"input_ids": [1], "labels": [1], "inner": inner}
