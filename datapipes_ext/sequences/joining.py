@@ -191,7 +191,10 @@ def _flat_values(parts: Sequence[Values]) -> Values:
     if all(isinstance(dtype, np.dtype) for dtype in dtypes):
         # NumPy would make floats of uint64 and signed integers.
         return np.concatenate(parts, dtype=np.int64 if len(dtypes) > 1 else None, casting="unsafe")
-    return torch.cat([torch.as_tensor(part) for part in parts])
+    tensors = [torch.as_tensor(part) for part in parts]
+    if len(dtypes) > 1:  # torch promotes no unsigned integers but uint8
+        tensors = [each if each.is_floating_point() else each.long() for each in tensors]
+    return torch.cat(tensors)
 
 
 def join_sequences(batch: Any, padding: int = 0, **options: Unpack[JoinOptions]) -> dict[str, Any]:

@@ -116,6 +116,17 @@ def test_a_device_gives_the_same_without_being_waited_for(device, attention):
         assert plain(inputs) == plain(expected)
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_rows_of_a_mix_may_have_different_integer_types(device):
+    rows = [
+        dx.PackedBatch({"input_ids": dx.pack_nested([[[5, 6], [7]]], dtype=dtype)}, 4)
+        for dtype in (torch.uint16, torch.int64, torch.int16)
+    ]
+    tokens = join(dx.to_device(rows, device))["input_ids"]
+    assert (tokens.shape, tokens.dtype) == ((3, 4), torch.int64)
+    assert device == "meta" or tokens.tolist() == [[5, 6, 7, 0]] * 3
+
+
 def test_the_tensor_operations_for_devices_give_the_values_of_the_loops(monkeypatch):
     tokens = [[[5, 6], [], [7]], [[8, 9, 10]]]
     batch = {name: dx.pack_nested(tokens) for name in ("input_ids", "loss_mask")}

@@ -16,19 +16,19 @@ from ..model.step import Pass
 from ..packing.parquet import ParquetPacking
 from ..packing.planned import Seeds
 from ..sources.parquet import Parquet, ParquetRows
-from ..sources.windows import Layout, Line, Window, Windows, layout_of
+from ..sources.windows import Line, Window, WindowLayout, Windows, layout_of
 from .legs import Context, Leg
 from .planning import Batches, Chosen, old_packing, replanned
 
 _QUEUES_IN_FORMAT_1 = 8
 
 
-def _layout(step: Parquet, *, shuffle: bool, format_1: bool) -> tuple[Layout, int]:
+def _layout(step: Parquet, *, shuffle: bool, format_1: bool) -> tuple[WindowLayout, int]:
     """The layout, and how many batches a window holds."""
     files, layout = step.files, layout_of(step.files, step.buffer_bytes, shuffle=shuffle)
     if format_1 and shuffle:
         rows = step.buffer_bytes * files.rows // max(files.format_1_bytes, 1)
-        layout = Layout(rows, _QUEUES_IN_FORMAT_1)
+        layout = WindowLayout(rows, _QUEUES_IN_FORMAT_1)
     return layout, max(layout.rows // step.batch_size, 1)
 
 

@@ -24,7 +24,7 @@ from ..model.ranges import Items, as_array
 from ..model.shards import run_of
 from ..model.step import Pass
 from . import fingerprints
-from .windows import IN_ORDER_BYTES, Layout, Window, Windows, layout_of
+from .windows import IN_ORDER_BYTES, Window, WindowLayout, Windows, layout_of
 
 
 class Parquet(Order):
@@ -67,7 +67,7 @@ class Parquet(Order):
         return super().shape(pass_) | {"batch_size": self.batch_size, "drop_last": self.drop_last}
 
     def windows(
-        self, layout: Layout, seeds: tuple[int, ...] | None, shape: Mapping[str, int]
+        self, layout: WindowLayout, seeds: tuple[int, ...] | None, shape: Mapping[str, int]
     ) -> Windows:
         size, rows = shape["batch_size"], self.files.rows
         readers = shape["ranks"] * shape["workers"]

@@ -26,7 +26,7 @@ _FOOTER_GROWTH = 8  # from stored to parsed
 _DATA_PER_FOOTER_BYTE = 30  # then parsing a footer takes a fraction of the time of decoding
 
 
-class Layout(NamedTuple):
+class WindowLayout(NamedTuple):
     """The numbers that decide a shuffled order, beside the files and the seeds."""
 
     rows: int  # the most in a window
@@ -34,9 +34,9 @@ class Layout(NamedTuple):
     run: int = 1  # how many row groups that follow each other in a file stay together
 
 
-def layout_of(files: ParquetFiles, buffer_bytes: int, *, shuffle: bool) -> Layout:
+def layout_of(files: ParquetFiles, buffer_bytes: int, *, shuffle: bool) -> WindowLayout:
     if not shuffle:
-        return Layout(files.rows_in(min(buffer_bytes, IN_ORDER_BYTES)))
+        return WindowLayout(files.rows_in(min(buffer_bytes, IN_ORDER_BYTES)))
     costs, run = np.array([group.open_bytes + 1 for group in files.groups], np.int64), 1
     if len(files.files) > files.most_open and files.groups:
         # The footers do not all stay in memory, so each visit to a file must be worth its footer.
@@ -47,7 +47,7 @@ def layout_of(files: ParquetFiles, buffer_bytes: int, *, shuffle: bool) -> Layou
     allowed, few = np.searchsorted(worst, [_OPEN_GROUPS_SHARE * buffer_bytes, _FEW_QUEUES_BYTES])
     most = _MOST_QUEUES if len(files.files) <= files.most_open else _MOST_QUEUES_IN_MANY_FILES
     queues = int(max(min(allowed, most), min(few, _FEW_QUEUES), 1))
-    return Layout(files.rows_in(buffer_bytes), queues, run)
+    return WindowLayout(files.rows_in(buffer_bytes), queues, run)
 
 
 class Window(NamedTuple):
@@ -93,7 +93,7 @@ class Windows:
     def __init__(
         self,
         files: ParquetFiles,
-        layout: Layout,
+        layout: WindowLayout,
         seeds: tuple[int, ...] | None,
         starts: Sequence[Sequence[int]],
     ) -> None:
