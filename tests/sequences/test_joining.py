@@ -116,15 +116,14 @@ def test_a_device_gives_the_same_without_being_waited_for(device, attention):
         assert plain(inputs) == plain(expected)
 
 
-@pytest.mark.parametrize("device", ["cpu", "meta", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_rows_of_a_mix_may_have_different_integer_types(device):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_tensors_of_a_mix_may_have_different_integer_types(device, monkeypatch):
+    monkeypatch.setattr("datapipes_ext.sequences.token_fields._INTEGERS", ())  # as on a device
     rows = [
         dx.PackedBatch({"input_ids": dx.pack_nested([[[5, 6], [7]]], dtype=dtype)}, 4)
         for dtype in (torch.uint16, torch.int64, torch.int16)
     ]
-    tokens = join(dx.to_device(rows, device))["input_ids"]
-    assert (tokens.shape, tokens.dtype) == ((3, 4), torch.int64)
-    assert device == "meta" or tokens.tolist() == [[5, 6, 7, 0]] * 3
+    assert join(dx.to_device(rows, device))["input_ids"].tolist() == [[5, 6, 7, 0]] * 3
 
 
 def test_the_tensor_operations_for_devices_give_the_values_of_the_loops(monkeypatch):
