@@ -116,7 +116,7 @@ SECTIONS = {
             "corpora",
             f"{_TOKENS} Megatron's files, 32 by 2,048",
             _MEGATRON,
-            "shuffled rows of token files",
+            "token files, 32 rows a batch",
         ),
         Row(
             "a mix of two sources, 8 rows a batch",
