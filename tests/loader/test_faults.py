@@ -239,9 +239,10 @@ import time, torch, datapipes_ext as dx
 pipe = dx.as_datapipe(range(30)).map(lambda _: torch.ones(1 << 20))
 loader = dx.Loader(pipe, num_workers=2, persistent_workers=True)
 try:
-    for batch in loader:
-        print("running", flush=True)
-        time.sleep(60)
+    for step, batch in enumerate(loader):
+        if step == 1:  # so both workers have started
+            print("running", flush=True)
+            time.sleep(60)
 except KeyboardInterrupt:
     print(len(list(loader)))
 left_in_mid_epoch = [iter(loader), iter(dx.Loader(pipe, num_workers=2))]
