@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ..containers.dtypes import Array
 from ..containers.padded import Padded
-from ..errors import quote
+from ..containers.ragged import Ragged
+from ..errors import describe, quote
 
 IGNORED = -100
 LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
@@ -44,36 +45,56 @@ def warn_if_none(labels: Tensor) -> None:
 
 
 def finish_padded(batch: Any, *, may_be_cut: bool) -> None:
-    """Apply each loss mask of a padded batch to the labels that have its prefix."""
+    """Apply each loss mask of a collated batch to the labels that have its prefix."""
     if not isinstance(batch, MutableMapping):
         return
     for key, given in batch.items():
         if isinstance(given, dict):
             finish_padded(given, may_be_cut=may_be_cut)
-        elif isinstance(key, str) and key.endswith("labels") and _are_token_labels(_data(given)):
-            labels, prefix = _data(given), key.removesuffix("labels")
-            found = {prefix + name: _data(batch.get(prefix + name)) for name in LOSS_MASKS}
-            masks = {name: mask for name, mask in found.items() if isinstance(mask, Tensor)}
-            for name, mask in masks.items():
-                if mask.shape != labels.shape:
-                    raise ValueError(
-                        f"Field {quote(name)} says which of {quote(key)} count, but it is padded "
-                        f"to {tuple(mask.shape)} and they to {tuple(labels.shape)}. Give both a "
-                        "value for each token, or rename the mask."
-                    )
-            labels = masked(labels, masks.values())
-            if isinstance(given, Padded):
-                batch[key] = copy.copy(given)
-                batch[key].data = labels
-            else:
-                batch[key] = labels
-            if masks or may_be_cut:
-                warn_if_none(labels)
+        elif isinstance(key, str) and key.endswith("labels") and _are_ints(_data(given)):
+            names = (key.removesuffix("labels") + name for name in LOSS_MASKS)
+            masks = [
+                _data(batch[name]) for name in names if _fits(batch.get(name), given, name, key)
+            ]
+            if masks:
+                batch[key] = _with_data(given, masked(_data(given), masks))
+            if masks or (may_be_cut and not _is_flat(given)):
+                warn_if_none(_data(batch[key]))
 
 
-def _data(value: Any) -> Any:
-    return value.data if isinstance(value, Padded) else value
+def _fits(mask: Any, labels: Any, name: str, key: str) -> bool:
+    """Whether `mask` has a value for each label. Labels of tokens raise if it has not."""
+    if not isinstance(_data(mask), Tensor):
+        return False
+    fits = _data(mask).shape == _data(labels).shape
+    if isinstance(labels, Ragged) and isinstance(mask, Ragged):
+        fits = fits and all(map(torch.equal, labels.offsets, mask.offsets))
+    if not fits and not _is_flat(labels):
+        raise ValueError(
+            f"Field {quote(name)} says which of {quote(key)} count, but it is {describe(mask)} and "
+            f"they are {describe(labels)}. Give both a value for each token, or rename the mask."
+        )
+    return bool(fits)
 
 
-def _are_token_labels(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.ndim > 1 and not value.is_floating_point()
+def _data(column: Any) -> Any:
+    if isinstance(column, Ragged):
+        return column._values
+    return column.data if isinstance(column, Padded) else column
+
+
+def _with_data(column: Any, data: Tensor) -> Any:
+    if isinstance(column, Padded):
+        column = copy.copy(column)
+        column.data = data
+        return column
+    return column.with_values(data) if isinstance(column, Ragged) else data
+
+
+def _are_ints(data: Any) -> bool:
+    return isinstance(data, Tensor) and not data.is_floating_point()
+
+
+def _is_flat(labels: Any) -> bool:
+    """Whether they may be one for each row, rather than for each token."""
+    return bool((labels.data if isinstance(labels, Padded) else labels).ndim <= 1)

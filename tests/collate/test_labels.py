@@ -36,6 +36,23 @@ def test_the_rule_holds_for_fields_that_come_with_their_padding_masks(mask):
     assert labels.data.tolist() == [[-100, -100, 7], [-100, 4, -100]]
 
 
+@pytest.mark.parametrize(
+    ("how", "expected"),
+    [("pack", [[-100, -100, 7], [-100, 4]]), ("concat", [-100, -100, 7, -100, 4])],
+)
+def test_the_rule_holds_without_padding(how, expected):
+    collate = dx.PadNested.for_tokenizer(TOKENIZER, how=how)
+    assert collate(chats())["labels"].tolist() == expected
+    assert collate([row | {"labels": 2} for row in chats()])["labels"].tolist() == [2, 2]
+
+
+def test_a_packed_mask_with_other_rows_is_refused():
+    first, second = chats()
+    rows = [first | {"labels": [1, 2]}, second | {"labels": [3, 4, 5]}]
+    with pytest.raises(ValueError, match='"completion_mask" says which of "labels" count'):
+        dx.PadNested.for_tokenizer(TOKENIZER, how="pack")(rows)
+
+
 def test_a_mask_is_for_the_labels_beside_it():
     rows = [
         chosen | {"input_ids": [1], "labels": [1], "inner": inner}
