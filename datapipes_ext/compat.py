@@ -94,9 +94,13 @@ def stop_workers(batches: Any, *, ours: bool) -> None:
 # Hugging Face
 
 
+def is_hugging_face(data: Any, kind: str) -> bool:
+    """Whether it is of that class of `datasets`, which this does not import."""
+    return isinstance(data, getattr(sys.modules.get("datasets"), kind, ()))
+
+
 def is_hugging_face_stream(data: Any) -> bool:
-    datasets = sys.modules.get("datasets")
-    return datasets is not None and isinstance(data, datasets.IterableDataset)
+    return is_hugging_face(data, "IterableDataset")
 
 
 def keep_epoch_private(stream: Any) -> None:

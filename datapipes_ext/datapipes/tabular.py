@@ -1,7 +1,6 @@
 """`Table`. This module, and so pyarrow, loads on first use."""
 
 import os
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -12,6 +11,7 @@ from ..batching.splitting import split_rows
 from ..checks import check_count, check_seed
 from ..collate.batches import collate
 from ..collate.options import as_it_is
+from ..compat import is_hugging_face
 from ..containers.packed import PackedBatch
 from ..errors import describe, listed
 from ..tables.arrow_export import frame_as_arrow, read_by_arrow
@@ -94,9 +94,9 @@ class Table(BaseTable):
                 batches, such as a `Loader`. Each is a dict of columns, a list of rows or a frame.
             path: the file to write or replace.
         """
-        if isinstance(data, Mapping) or _is_hugging_face(data, "Dataset"):
+        if isinstance(data, Mapping) or is_hugging_face(data, "Dataset"):
             data = cls.from_arrow(data)
-        elif _is_hugging_face(data, "IterableDataset"):
+        elif is_hugging_face(data, "IterableDataset"):
             data = data.iter(256)  # each of its rows would pass for a batch of columns
         return cls.open(write(data, path))
 
@@ -184,9 +184,9 @@ class Table(BaseTable):
                 counts of it, rounded down. By default they are Python objects.
         """
         check_time_unit(time_unit)
-        if _is_hugging_face(data, "Dataset"):
+        if is_hugging_face(data, "Dataset"):
             return cls._from_hugging_face(data, time_unit)
-        if _is_hugging_face(data, "DatasetDict") or _is_hugging_face(data, "IterableDatasetDict"):
+        if is_hugging_face(data, "DatasetDict") or is_hugging_face(data, "IterableDatasetDict"):
             raise TypeError(
                 f"from_arrow needs one split of a dataset, and this has {listed(data)}. Choose "
                 'one, as in dataset["train"].'
@@ -303,10 +303,6 @@ class Table(BaseTable):
 
 def _hugging_face_store(dataset: Any, time_unit: TimeUnit | None) -> Store:
     return Table._from_hugging_face(dataset, time_unit)._store
-
-
-def _is_hugging_face(data: Any, kind: str) -> bool:
-    return isinstance(data, getattr(sys.modules.get("datasets"), kind, ()))
 
 
 def _store_dict(data: Mapping[Any, Any], time_unit: TimeUnit | None) -> tuple[Columns, int]:

@@ -1,1 +1,1 @@
-"""What stands behind the pipes. Start with `model`, which the other three folders build on."""
+"""What stands behind the pipes. Start with `model`, which the other folders build on."""

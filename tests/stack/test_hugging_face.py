@@ -14,6 +14,7 @@ import datapipes_ext as dx
 
 from ..loader.ranks import as_rank
 from ..reference import assert_same
+from .trainer_jobs import Recording
 
 LINES = [line for line in Path(tokenize.__file__).read_text().splitlines() if line.strip()][:64]
 
@@ -122,16 +123,6 @@ def test_a_streaming_dataset_is_not_sharded_twice():
     for pipe in (dx.as_datapipe(stream), IterableWrapper(stream)):
         with pytest.raises(RuntimeError, match="Sharding twice"):
             list(dx.Loader(pipe.sharding_filter(), num_workers=2))
-
-
-class Recording(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight, self.seen = torch.nn.Parameter(torch.ones(())), []
-
-    def forward(self, ids):
-        self.seen.append(ids.tolist())
-        return {"loss": (self.weight * ids).square().mean()}
 
 
 @pytest.mark.parametrize(("endless", "workers"), [(False, 0), (False, 2), (True, 0)])

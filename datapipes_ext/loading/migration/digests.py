@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, StackDataset, Subset, TensorDataset
 
+from ...compat import is_hugging_face
 from ...tables.base import StoredDataset
 from ..model.step import known_length
 from ..sources.fingerprints import digest, is_column, is_sequence, outline, spread
@@ -36,8 +37,7 @@ def _sample(data: Any, depth: int) -> Any:
 
 
 def _some_rows(data: Any) -> Any:
-    datasets = sys.modules.get("datasets")
-    if datasets and isinstance(data, datasets.Dataset):
+    if is_hugging_face(data, "Dataset"):
         return data.with_format("arrow")[spread(len(data))[::3]].to_pylist() if len(data) else []
     if _is_frame(data):
         frame = data.iloc[spread(len(data))].reset_index(allow_duplicates=True)

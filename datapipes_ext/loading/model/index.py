@@ -104,6 +104,22 @@ class Index:
         return total
 
 
+class ItemForItem(Index):
+    """An index with an item for each item of `source`. A subclass reads them."""
+
+    def __init__(self, source: Index) -> None:
+        self.source, self.size = source, source.size
+
+    def pieces(self, item: int, part: str) -> Iterable[tuple[Index, int, str]]:
+        return [(self.source, item, part)]
+
+    def subsets(self, wanted: Subset) -> Mapping[str, tuple[Index, Subset]]:
+        return {"": (self.source, wanted)}
+
+    def stretch(self, item: int) -> range:
+        return self.source.stretch(item)
+
+
 class Choice(Index):
     """An index whose every item is one item of one of its inputs."""
 

@@ -37,7 +37,7 @@ class Shard(NamedTuple):
         return Shard(rank, self.ranks, worker, self.workers)
 
 
-def run_of(reader: int, readers: int, count: int) -> range:
+def unbroken_run(reader: int, readers: int, count: int) -> range:
     """A reader's unbroken run, if all get one and together they cover `count` items."""
     each, extra = divmod(count, readers)
     start = reader * each + min(reader, extra)
@@ -129,7 +129,7 @@ class Schedule:
             pairs = [(block.stop * group, size)]
             for reader in range(readers):
                 done = len(range(block.start + reader, turns, readers))
-                own = run_of(reader, readers, len(block))[done:]
+                own = unbroken_run(reader, readers, len(block))[done:]
                 pairs.append(((block.start + own.start) * group, (block.start + own.stop) * group))
         halves = {
             slot: piece for slot, piece in self._altered.items() if slot not in self._repeated
@@ -161,7 +161,7 @@ class Schedule:
             return slot
         block = self._block(turn)
         taken, reader = divmod(turn - block.start, self._stretched)
-        turn = block.start + run_of(reader, self._stretched, len(block))[taken]
+        turn = block.start + unbroken_run(reader, self._stretched, len(block))[taken]
         return turn * self._group + within
 
     def _block(self, turn: int) -> range:

@@ -19,6 +19,7 @@ from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset, Te
 from torch.utils.data.datapipes.iter import IterableWrapper
 from torch.utils.data.datapipes.map import SequenceWrapper
 
+from ...compat import is_hugging_face
 from ...tables.base import store_of
 
 _ROWS = 16
@@ -79,8 +80,7 @@ def _sample(data: Any) -> Any:
         return _sample(data.dataset)
     if isinstance(data, IterableWrapper | SequenceWrapper):
         return _sample(data.iterable if isinstance(data, IterableWrapper) else data.sequence)
-    datasets = sys.modules.get("datasets")
-    if datasets and isinstance(data, datasets.Dataset):
+    if is_hugging_face(data, "Dataset"):
         data = data.with_format("arrow")[spread(len(data))[::3]].to_pylist() if len(data) else []
     elif is_column(data):
         values = (data[row] for row in spread(len(data)))

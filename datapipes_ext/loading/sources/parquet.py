@@ -21,7 +21,7 @@ from ..model.index import Index, RowNumbers
 from ..model.notes import spell_rows
 from ..model.orders import Order
 from ..model.ranges import Items, as_array
-from ..model.shards import run_of
+from ..model.shards import unbroken_run
 from ..model.step import Pass
 from . import fingerprints
 from .windows import IN_ORDER_BYTES, Window, WindowLayout, Windows, layout_of
@@ -73,7 +73,7 @@ class Parquet(Order):
         readers = shape["ranks"] * shape["workers"]
         # Rows that drop_last leaves out join the last window, so that the shuffle chooses them.
         batches = max(rows // size, min(rows, 1)) if shape["drop_last"] else -(-rows // size)
-        runs = (run_of(reader, readers, batches) for reader in range(readers))
+        runs = (unbroken_run(reader, readers, batches) for reader in range(readers))
         step = max(layout.rows // size, 1) * size
         starts = [range(run.start * size, run.stop * size, step) for run in runs]
         return Windows(self.files, layout, seeds, starts)

@@ -2,14 +2,14 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
+from collections.abc import Callable, Iterator, MutableSequence
 from typing import Any, TypeAlias
 
 from ...collate.inputs.forms import Samples
 from ...device.target import Target
 from ...device.transfer import move_batch
 from ...errors import describe
-from ..model.index import Index, Left, RowNumbers, Subset
+from ..model.index import Index, ItemForItem, Left, RowNumbers
 from ..model.notes import note_rows, spell
 from ..model.ranges import Items, as_ints
 from ..model.restarts import Position
@@ -77,23 +77,15 @@ class Map(Step):
         return f"{self.source!r}.{self.label}"
 
 
-class _Mapped(Index):
+class _Mapped(ItemForItem):
     def __init__(self, step: Map, source: Index) -> None:
-        self._step, self._source, self.size = step, source, source.size
+        super().__init__(source)
+        self._step = step
 
     def read(self, items: Items, part: str = "") -> Iterator[Any]:
-        apply, origin = self._step.apply, functools.partial(self._source.rows, part=part)
-        pairs = zip(as_ints(items), self._source.read(items, part), strict=False)
+        apply, origin = self._step.apply, functools.partial(self.source.rows, part=part)
+        pairs = zip(as_ints(items), self.source.read(items, part), strict=False)
         return (apply(item, origin, number) for number, item in pairs)
-
-    def pieces(self, item: int, part: str) -> Iterable[tuple[Index, int, str]]:
-        return [(self._source, item, part)]
-
-    def subsets(self, wanted: Subset) -> Mapping[str, tuple[Index, Subset]]:
-        return {"": (self._source, wanted)}
-
-    def stretch(self, item: int) -> range:
-        return self._source.stretch(item)
 
 
 class Move(Map):

@@ -24,14 +24,14 @@ from torch.utils.data import get_worker_info
 
 from ....collate.unzipping import Splitter
 from ....containers.runs import host_words
-from ...model.index import Index
+from ...model.index import Index, ItemForItem
 from ...model.orders import Order
 from ...model.ranges import Items, as_ints
 from ...model.restarts import Position
 from ...model.seeds import seed_from, seeded
 from ...model.step import Pass, Reader, Step
 from ...sources.datasets import rows_until_end
-from .columns import Column, ColumnIndex, Unzip, shared_zeros
+from .columns import Column, Unzip, shared_zeros
 
 _FEWEST_KEPT = 1000
 # Rows that all columns have read are kept only if they cannot be made again. With so many of them
@@ -212,7 +212,7 @@ class MapColumn(Column, Order):
         return rows_until_end(self.get, position)
 
 
-class _Values(ColumnIndex):
+class _Values(ItemForItem):
     def __init__(self, step: MapColumn, pass_: Pass) -> None:
         super().__init__(step.source.index(pass_))
         self._step, self._number = step, pass_.number - pass_.peeks

@@ -1,14 +1,12 @@
 """What all columns of `unzip` have in common."""
 
 import os
-from collections.abc import Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 import torch
 
 from ....collate.unzipping import Splitter
 from ....errors import quote
-from ...model.index import Index, Subset
 from ...model.step import Step
 from ...sources.datasets import is_position, within
 
@@ -80,19 +78,3 @@ class Column(Step):
 
     def __repr__(self) -> str:
         return f"{self.source!r}.unzip()[{quote(self.unzip.splitter.keys[self.column])}]"
-
-
-class ColumnIndex(Index):
-    """Its items come from the same rows as those of `source`. A subclass reads them."""
-
-    def __init__(self, source: Index) -> None:
-        self.source, self.size = source, source.size
-
-    def pieces(self, item: int, part: str) -> Iterable[tuple[Index, int, str]]:
-        return [(self.source, item, part)]
-
-    def subsets(self, wanted: Subset) -> Mapping[str, tuple[Index, Subset]]:
-        return {"": (self.source, wanted)}
-
-    def stretch(self, item: int) -> range:
-        return self.source.stretch(item)

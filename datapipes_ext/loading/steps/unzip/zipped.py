@@ -4,10 +4,10 @@ import threading
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-from ...model.index import Index, Left
+from ...model.index import Index, ItemForItem, Left
 from ...model.ranges import Items, as_ints
 from ...model.step import Pass, Step, gathered
-from .columns import Column, ColumnIndex
+from .columns import Column
 
 
 class CurrentRows(threading.local):
@@ -38,7 +38,7 @@ class ZippedColumn(Column):
         return known[item][self.column]
 
 
-class _Values(ColumnIndex):
+class _Values(ItemForItem):
     def __init__(self, step: ZippedColumn, source: Index, number: int) -> None:
         super().__init__(source)
         self._step, self._number = step, number
