@@ -75,3 +75,10 @@ def refuse_forked_cuda(device: torch.device) -> None:
             "A forked worker cannot use CUDA. Move batches in the main process, after the "
             'loader: as_datapipe(loader).to_device("cuda"), or Loader(pipe, device="cuda").'
         )
+
+
+def known_length(data: Any) -> int | None:
+    try:
+        return len(data)
+    except (TypeError, NotImplementedError):
+        return None

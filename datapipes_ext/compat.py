@@ -132,9 +132,8 @@ def _callers() -> Iterator[tuple[str, FrameType]]:
     frame = inspect.currentframe()
     while frame := frame.f_back if frame else None:
         module = frame.f_globals.get("__name__", "")
-        if module.startswith(
-            f"{__package__}.loader."
-        ):  # ours, whatever it is built on or called by
+        # Our loader, whatever it is built on or called by.
+        if module.startswith(f"{__package__}.loader."):
             return
         yield module, frame
 

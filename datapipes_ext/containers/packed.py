@@ -13,7 +13,6 @@ from ..tree import records
 from ..tree.saving import allow_saving, restore
 from .dtypes import Array
 from .objects import of_objects
-from .offsets import Offsets
 from .ragged import Ragged
 
 
@@ -54,8 +53,7 @@ def in_rows(documents: dict[Any, Any], rows: Array, length: int, by: Any) -> Pac
 def nested_in(column: Any, axes: list[Array]) -> Any:
     """A column, or a record of them, with its entries divided by offsets for further axes."""
     if type(column) is Ragged:
-        offsets = Offsets.from_arrays(axes, column.device).around(column._offsets)
-        return Ragged._of(column._values, offsets, column.nulls)
+        return column._nested_in(axes)
     if isinstance(column, Tensor):
         return Ragged._from_arrays(column, axes)
     if isinstance(column, list | UserList):

@@ -259,6 +259,11 @@ class Ragged(Container):
         nulls = None if self.nulls is None else gather_runs(self.nulls, starts, axes[-1])
         return self._from_arrays(gather_runs(self._values, starts, axes[-1]), axes, nulls)
 
+    def _nested_in(self, axes: list[Array]) -> Self:
+        """These rows, divided by the offsets of further outer axes."""
+        offsets = Offsets.from_arrays(axes, self._values.device).around(self._offsets)
+        return self._of(self._values, offsets, self.nulls)
+
     def _unfold(self, depth: int) -> Self:
         """Treat dense axes as ragged, until `depth` axes are or none is left."""
         count = min(depth - len(self.offsets), self._values.ndim - 1)
@@ -556,7 +561,7 @@ def _slice_of_each_row(ragged: Ragged, part: slice) -> Ragged:
         items = items._take(expand(starts, kept))
     else:
         items = items._map(lambda tensor: gather_runs(tensor, starts, kept))
-    return _in_rows(items, [kept])
+    return items._nested_in([kept])
 
 
 def _near(number: int) -> int:
@@ -596,12 +601,7 @@ def _filter_items(ragged: Ragged, mask: Ragged) -> Ragged:
         return items
     *outer, last = ragged._offsets.arrays()[:depth]
     counts = mask._from_arrays(keep, [last]).sum()
-    return _in_rows(items, [*outer, offsets_of(counts.numpy())])
-
-
-def _in_rows(items: Ragged, axes: list[Array]) -> Ragged:
-    offsets = Offsets.from_arrays(axes, items._values.device).around(items._offsets)
-    return items._of(items._values, offsets, items.nulls)
+    return items._nested_in([*outer, offsets_of(counts.numpy())])
 
 
 # Joining

@@ -1,9 +1,20 @@
-"""The hot loops. They know only lists and buffers, file_offsets, and hold no policy."""
+"""The hot loops. They know only lists and buffers, and hold no policy."""
 
 import functools
 import warnings
 
-from . import batching, buffers, file_offsets, gather, lists, nested, reductions, sequences, words
+from . import (
+    batching,
+    buffers,
+    file_offsets,
+    gather,
+    lists,
+    nested,
+    permuting,
+    reductions,
+    sequences,
+    words,
+)
 
 COMPILED: bool = not any(
     str(module.__file__).endswith(".py")
@@ -14,6 +25,7 @@ COMPILED: bool = not any(
         gather,
         lists,
         nested,
+        permuting,
         reductions,
         sequences,
         words,

@@ -70,7 +70,7 @@ class Store:
 
     def defer(self, rows: Array) -> Rows:
         """The batch of these rows, which must be int64 and in range."""
-        batch = Rows(self.storage.columns, rows if self.rows is None else self.rows.take(rows))
+        batch = Rows(self.storage.columns, self.locate(rows))
         if self.storage.files:
             read_ahead(self.storage.files, batch.stored, batch.rows)
         return batch

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 from tqdm.auto import tqdm
 
+from ..checks import known_length
 from ..errors import describe, listed, quote
 from .arrow_export import batch_as_arrow, stored_as_arrow
 from .base import store_of
@@ -33,7 +34,7 @@ def write(data: Any, path: str | os.PathLike[str]) -> str:
     if os.path.isdir(path):
         raise IsADirectoryError(f"Table.write makes one file, and {path} is a folder.")
     batches, rows = _batches_of(data)
-    total, unit = (_length(batches), " batches") if rows is None else (rows, " rows")
+    total, unit = (known_length(batches), " batches") if rows is None else (rows, " rows")
     name = os.path.basename(path)
     with _replacing(path) as file, tqdm(desc=name, total=total, unit=unit, disable=None) as bar:
         writer = _Writer(file)
@@ -46,13 +47,6 @@ def write(data: Any, path: str | os.PathLike[str]) -> str:
             bar.update(1 if rows is None else table.num_rows)
         writer.finish()
     return path
-
-
-def _length(data: Any) -> int | None:
-    try:
-        return len(data)
-    except TypeError:
-        return None
 
 
 def _batches_of(data: Any) -> tuple[Iterable[Any], int | None]:

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, StackDataset, Subset, TensorDataset
 
+from ...checks import known_length
 from ...compat import is_hugging_face
 from ...tables.base import StoredDataset
-from ..model.step import known_length
 from ..sources.fingerprints import digest, is_column, is_sequence, outline, spread
 
 _DEPTH = 4

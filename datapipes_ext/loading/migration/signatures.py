@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from torch.utils.data import MapDataPipe
 from torch.utils.data.graph import traverse_dps
 
+from ...checks import known_length
 from ...tables.base import StoredDataset
-from ..model.step import Step, known_length
+from ..model.step import Step
 from ..packing.pooled import PooledPacking
 from ..sources.datasets import Dataset, Positions
 from ..sources.iterables import Iterable

@@ -278,13 +278,6 @@ def gathered(item: Any) -> Any:
     return item.columns() if isinstance(item, DeferredBatch) else item
 
 
-def known_length(data: Any) -> int | None:
-    try:
-        return len(data)
-    except (TypeError, NotImplementedError):
-        return None
-
-
 def name_of(function: Any) -> str:
     """A function or stage as a `repr` shows it."""
     return getattr(function, "__name__", None) or repr(function)

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from ...checks import known_length
 from ...collate.inputs.forms import Samples
 from ...tables.base import store_of
 from ..model.index import Index, RowNumbers
@@ -14,7 +15,7 @@ from ..model.notes import note_rows
 from ..model.orders import Order
 from ..model.ranges import ENDLESS, Items, as_array, as_ints
 from ..model.restarts import Position
-from ..model.step import Pass, Reader, Step, gathered, known_length
+from ..model.step import Pass, Reader, Step, gathered
 from . import fingerprints
 
 if TYPE_CHECKING:

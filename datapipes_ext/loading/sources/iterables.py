@@ -14,10 +14,11 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler, get_worker_info
 
 from ... import compat
+from ...checks import known_length
 from ..model.restarts import Position
 from ..model.seeds import seeded
 from ..model.shards import Shard
-from ..model.step import Reader, Step, known_length
+from ..model.step import Reader, Step
 from . import fingerprints
 
 SHARDED_TWICE = (

@@ -13,10 +13,11 @@ from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 from torch.utils.data.graph import traverse_dps
 
 from ... import compat
+from ...checks import known_length
 from ..model.restarts import Position
 from ..model.seeds import seed_from
 from ..model.shards import Shard
-from ..model.step import Reader, Share, Step, known_length
+from ..model.step import Reader, Share, Step
 from . import fingerprints
 from .iterables import SHARDED_TWICE, refuse_if_reads_once, refuse_shares, samplers_seeded
 
